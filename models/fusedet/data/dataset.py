@@ -1,0 +1,85 @@
+"""An indexed split, as a PyTorch data set."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from fusedet.data.images import MODALITIES, read_pixels, read_stack, to_image
+from fusedet.data.options import DataOptions
+from fusedet.data.problems import Problem
+
+Target = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """One checked pair. Sizes and boxes are those of the RGB image after any border is cropped."""
+
+    stem: str
+    rgb: str
+    thermal: str
+    size: tuple[int, int]
+    """Width and height."""
+    objects: np.ndarray
+    """A row of x1, y1, x2, y2, label for each object."""
+    crowds: np.ndarray
+    """The same for COCO's crowd regions, which evaluation ignores and training doesn't see."""
+    channels: int = 4
+    borders: tuple[int, int] = (0, 0)
+    truncated: bool = False
+
+
+def _crop(pixels: np.ndarray, border: int) -> np.ndarray:
+    return pixels[border:-border, border:-border] if border else pixels
+
+
+def read_frame(frame: Frame, options: DataOptions) -> torch.Tensor:
+    if frame.rgb.lower().endswith(".npy"):
+        return read_stack(frame.rgb, bgr=options.bgr)
+    rgb = _crop(read_pixels(frame.rgb, "RGB", mend=frame.truncated), frame.borders[0])
+    thermal = _crop(read_pixels(frame.thermal, "L", mend=frame.truncated), frame.borders[1])
+    return to_image(rgb, thermal, options.thermal_range)
+
+
+@dataclass(eq=False)
+class PairedDataset(Dataset[tuple[torch.Tensor, Target]]):
+    """Items are `(image, {"boxes": xyxy pixels, "labels": from 0})`, in stem order, at the RGB image's size."""
+
+    path: Path
+    layout: str
+    split: str
+    """The split that the frames came from, which is "test" where that serves as val."""
+    classes: list[str]
+    options: DataOptions
+    frames: list[Frame] = field(repr=False)
+    problems: list[Problem] = field(repr=False)
+    held_out: bool = False
+    """The frames are one side of a hold-out, not a split that the set ships."""
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        """The image's channels, in order."""
+        return MODALITIES[: self.frames[0].channels - 2] if self.frames else MODALITIES[:2]
+
+    @property
+    def stems(self) -> list[str]:
+        return [frame.stem for frame in self.frames]
+
+    def subset(self, stems: Iterable[str]) -> "PairedDataset":
+        wanted = set(stems)
+        return replace(self, frames=[frame for frame in self.frames if frame.stem in wanted])
+
+    def target(self, index: int) -> Target:
+        """An item's boxes and labels, without reading its images."""
+        objects = torch.tensor(self.frames[index].objects)
+        return {"boxes": objects[:, :4].contiguous(), "labels": objects[:, 4].long()}
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Target]:
+        return read_frame(self.frames[index], self.options), self.target(index)

@@ -1,0 +1,114 @@
+"""From image files to the detectors' input: float channels R, G, B, thermal[, event] in [0, 1]."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import ExifTags, Image, ImageOps
+
+from fusedet.data.limits import MAX_PIXELS, check_image_size
+from fusedet.data.thermal import to_unit_range
+
+MODALITIES = ("rgb", "thermal", "event")
+CHANNELS = {"rgb": slice(0, 3), "thermal": slice(3, 4), "event": slice(4, 5)}
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")
+_END_OF_JPEG = b"\xff\xd9"
+
+
+class Probe(NamedTuple):
+    size: tuple[int, int]
+    """Width and height, the right way up."""
+    truncated: bool = False
+    channels: int = 4
+
+
+@contextmanager
+def _opened(path: str | Path, *, mend: bool = False) -> Iterator[Image.Image]:
+    """`mend` ends a JPEG that was cut short, so that it decodes as far as it goes."""
+    try:
+        source = io.BytesIO(Path(path).read_bytes() + _END_OF_JPEG) if mend else path
+        with Image.open(source, formats=_FORMATS) as image:
+            check_image_size(path, *image.size)
+            yield image
+    except Image.DecompressionBombError:
+        raise ValueError(f"{path}: the image is past the limit of {MAX_PIXELS:,} pixels") from None
+    except FileNotFoundError:
+        raise FileNotFoundError(f"{path} doesn't exist") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        if str(error).startswith(f"{path}: "):
+            raise
+        reason = "not an image of a known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(f"{path}: corrupt image: {reason}") from None
+
+
+def probe_image(path: str | Path, *, mend: bool = False) -> Probe:
+    """Check that a file decodes, at the least cost: a JPEG at an eighth of its size, a PNG by its checksums."""
+    with _opened(path, mend=mend) as image:
+        size = image.size
+        if "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+            size = size[::-1]
+        if image.format == "PNG":
+            image.verify()
+            return Probe(size)
+        image.draft("L", (1, 1))
+        try:
+            image.load()
+        except OSError as error:
+            if mend or image.format not in ("JPEG", "MPO") or "truncated" not in str(error):
+                raise
+            return probe_image(path, mend=True)
+        return Probe(size, truncated=mend)
+
+
+def _deep_colour(path: str | Path) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour, which is all but constant in a thermal image."""
+    import av
+
+    with av.open(io.BytesIO(Path(path).read_bytes())) as container:
+        return next(container.decode(video=0)).to_ndarray(format="rgb48le")
+
+
+def read_pixels(path: str | Path, mode: str, *, mend: bool = False) -> np.ndarray:
+    """(H, W, 3) for mode "RGB" or (H, W) for "L", at the file's own depth."""
+    with _opened(path, mend=mend) as image:
+        if mode == "L" and len(image.getbands()) > 1 and ";16" in str(image.tile) and image.format != "BMP":
+            return _deep_colour(path)[..., 1]
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith(("I", "F")):
+            deep = np.array(upright)
+            return deep if mode == "L" else np.stack([deep] * 3, axis=-1)
+        upright.info.pop("transparency", None)
+        return np.array(upright.convert(mode))
+
+
+def to_image(rgb: np.ndarray, thermal: np.ndarray, thermal_range: Sequence[float] | None = None) -> torch.Tensor:
+    """Stack (H, W, 3) colour and (h, w) thermal pixels, the thermal resized to the colour's size."""
+    colour = torch.from_numpy(to_unit_range(rgb)).permute(2, 0, 1)
+    heat = torch.from_numpy(to_unit_range(thermal, thermal_range))[None]
+    if heat.shape[1:] != colour.shape[1:]:
+        heat = F.interpolate(heat[None], colour.shape[1:], mode="bilinear", antialias=True)[0].clamp_(0, 1)
+    return torch.cat([colour, heat])
+
+
+def open_stack(path: str | Path) -> np.ndarray:
+    """An (H, W, 5) or (H, W, 4) uint8 `.npy` frame, mapped rather than read, so a false header costs nothing."""
+    try:
+        stack = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError, OverflowError) as error:
+        raise ValueError(f"{path}: not a plain .npy array (pickles are never loaded): {error}") from None
+    if stack.ndim != 3 or stack.shape[2] not in (4, 5) or stack.dtype != np.uint8:
+        raise ValueError(f"{path}: expected (H, W, 5) uint8, got {stack.shape} {stack.dtype}")
+    check_image_size(path, stack.shape[1], stack.shape[0])
+    return stack
+
+
+def read_stack(path: str | Path, *, bgr: bool = False) -> torch.Tensor:
+    image = torch.from_numpy(np.array(open_stack(path).transpose(2, 0, 1), dtype=np.float32, order="C")).div_(255)
+    if bgr:
+        image[:3] = image[:3].flip(0)
+    return image

@@ -1,0 +1,90 @@
+"""Checking every file of a split once, so that nothing fails in the middle of a run."""
+
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from fusedet.data.catalog import Catalog, Entry
+from fusedet.data.dataset import Frame, PairedDataset
+from fusedet.data.images import Probe, open_stack, probe_image
+from fusedet.data.problems import FAULT, Problem
+
+NO_OBJECTS = np.zeros((0, 5), np.float32)
+_CHUNK = 256
+_MAX_THREADS = 8
+
+
+def probe_pair(stem: str, rgb: str, thermal: str) -> tuple[Frame, Probe, list[Problem]]:
+    """A pair as a frame without objects, what its thermal image is like, and the problems that it can be read with."""
+    if rgb.lower().endswith(".npy"):
+        height, width, channels = open_stack(rgb).shape
+        colour = heat = Probe((width, height), channels=channels)
+    else:
+        colour, heat = probe_image(rgb), probe_image(thermal)
+    cut_short = [path for path, probe in ((rgb, colour), (thermal, heat)) if probe.truncated]
+    frame = Frame(stem, rgb, thermal, colour.size, NO_OBJECTS, NO_OBJECTS, colour.channels, truncated=bool(cut_short))
+    return frame, heat, [Problem("truncated JPEGs, read as far as they go", path) for path in cut_short]
+
+
+def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
+    boxes = catalog.read_boxes(entry.stem, entry.label)
+    frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal)
+    layout, class_map = catalog.layout, catalog.class_map
+    borders = layout.borders.get(frame.size, 0), layout.borders.get(heat.size, 0)
+    width, height = (side - 2 * borders[0] for side in frame.size)
+
+    drawn_size, border = (heat.size, borders[1]) if entry.drawn_on == "thermal" else (frame.size, borders[0])
+    drawn_width, drawn_height = (1, 1) if layout.reader == "yolo" else (side - 2 * border for side in drawn_size)
+    objects: list[tuple[float, ...]] = []
+    crowds: list[tuple[float, ...]] = []
+    for box in boxes:
+        if box.corners is None:
+            problems.append(Problem("objects that are only a point, left out", box.where))
+            continue
+        name = class_map.name_of(box)
+        label = class_map.index_of(name)
+        x1, x2 = (min(max((x - border) * width / drawn_width, 0), width) for x in box.corners[0::2])
+        y1, y2 = (min(max((y - border) * height / drawn_height, 0), height) for y in box.corners[1::2])
+        if label is None:
+            problems.append(Problem(f"boxes of {name!r}, which is not in the class list, left out", box.where))
+        elif min(x2 - x1, y2 - y1) < 0.01:  # not 0: float32 must keep the sides apart
+            problems.append(Problem("boxes with no area inside the image, left out", box.where))
+        else:
+            (crowds if box.crowd else objects).append((x1, y1, x2, y2, label))
+    kept, ignored = (np.array(rows, np.float32) if rows else NO_OBJECTS for rows in (objects, crowds))
+    return replace(frame, size=(width, height), objects=kept, crowds=ignored, borders=borders), problems
+
+
+def _index_chunk(catalog: Catalog, entries: list[Entry]) -> tuple[list[Frame], list[Problem]]:
+    frames, problems = [], []
+    for entry in entries:
+        try:
+            frame, found = _index_entry(catalog, entry)
+        except (ValueError, OSError) as fault:
+            problems.append(Problem(FAULT, str(fault)))
+        else:
+            frames.append(frame)
+            problems += found
+    return frames, problems
+
+
+def index_split(catalog: Catalog, split: str) -> PairedDataset:
+    """The sound pairs of a split, with every problem listed and none raised."""
+    entries, problems = catalog.entries(split)
+    classes = catalog.class_map.classes
+    chunks = (entries[start : start + _CHUNK] for start in range(0, len(entries), _CHUNK))
+    frames = []
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
+        for indexed, found in pool.map(partial(_index_chunk, catalog), chunks):
+            frames += indexed
+            problems += found
+    if len(counts := Counter(frame.channels for frame in frames)) > 1:
+        usual = counts.most_common(1)[0][0]
+        odd = (frame for frame in frames if frame.channels != usual)
+        problems += [Problem(FAULT, f"{f.rgb}: has {f.channels} channels, the other frames {usual}") for f in odd]
+        frames = [frame for frame in frames if frame.channels == usual]
+    return PairedDataset(catalog.path, catalog.layout.name, split, classes, catalog.options, frames, problems)

@@ -1,0 +1,75 @@
+"""Opening a data set's splits."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fusedet.data.catalog import Catalog
+from fusedet.data.dataset import PairedDataset
+from fusedet.data.discovery import UNSPLIT, split_called
+from fusedet.data.holdout import held_out_stems
+from fusedet.data.index import index_split
+from fusedet.data.options import DataOptions
+from fusedet.data.problems import announce, log
+
+
+def validation_split(catalog: Catalog) -> str | None:
+    """The shipped split that serves as val, if there is one."""
+    return next((name for name in ("val", "test") if name in catalog.splits), None)
+
+
+def training_split(catalog: Catalog) -> str:
+    return UNSPLIT if UNSPLIT in catalog.splits else "train"
+
+
+def open_whole(catalog: Catalog, split: str) -> PairedDataset:
+    if split not in catalog.splits:
+        raise ValueError(f"{catalog.path} has no split {split!r}; it has {', '.join(sorted(catalog.splits))}")
+    dataset = index_split(catalog, split)
+    announce(dataset.problems, skip_bad=catalog.options.skip_bad)
+    if not dataset.frames:
+        raise ValueError(f"{catalog.path}: the split {split!r} has no usable pair")
+    return dataset
+
+
+def hold_out(catalog: Catalog) -> tuple[PairedDataset, PairedDataset]:
+    whole = replace(open_whole(catalog, training_split(catalog)), held_out=True)
+    held = held_out_stems(whole.stems, catalog.options.holdout)
+    return whole.subset(set(whole.stems) - held), whole.subset(held)
+
+
+def open_split(catalog: Catalog, split: str) -> PairedDataset:
+    name = split_called(split)
+    if UNSPLIT in catalog.splits and name in ("train", "val"):
+        return hold_out(catalog)[name == "val"]
+    if name == "val":
+        name = validation_split(catalog) or name
+    return open_whole(catalog, name)
+
+
+def open_dataset(path: str | Path, split: str = "train", **options: Any) -> PairedDataset:
+    """Open one split of the folder or YAML file at `path`, after checking all its files. See `DataOptions`.
+
+    A split that the set ships opens whole, and test serves as val where there is no val. Of a set that ships none,
+    "train" and "val" are the two sides of the hold-out that `open_splits` makes, and "all" is everything.
+    """
+    return open_split(Catalog(path, DataOptions(**options)), split)
+
+
+def open_splits(path: str | Path, **options: Any) -> tuple[PairedDataset, PairedDataset]:
+    """The frames to train on and to validate on: val, else test, else contiguous runs held out of train."""
+    catalog = Catalog(path, DataOptions(**options))
+    if name := validation_split(catalog):
+        train, val = open_whole(catalog, "train"), open_whole(catalog, name)
+        if shared := {frame.rgb for frame in train.frames} & {frame.rgb for frame in val.frames}:
+            log.warning("%d frames are in both train and %s, which inflates scores: %s", len(shared), name, min(shared))
+    else:
+        train, val = hold_out(catalog)
+        if not val.frames:
+            raise ValueError(f"{path}: one pair is too few to hold any out")
+        log.warning("%s ships no val or test split: holding out %d frames in contiguous runs", path, len(val))
+    if not any(len(frame.objects) for frame in train.frames):
+        raise ValueError(f"{path}: the training frames have no box of the classes {', '.join(train.classes)}")
+    if train.modalities != val.modalities:
+        raise ValueError(f"{path}: train has {', '.join(train.modalities)} but val {', '.join(val.modalities)}")
+    return train, val

@@ -1,0 +1,37 @@
+"""The choices that a data set's files leave open."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """The keyword options of `open_dataset` and `open_splits`."""
+
+    classes: Sequence[str] | None = None
+    """The classes to keep, in order. Where nothing names the YOLO ids, the names of ids 0, 1, ..."""
+    labels: str | None = None
+    """Whose boxes count where each sensor has its own: "thermal" (the default) or "rgb"."""
+    bgr: bool = False
+    """The colour channels of `.npy` frames are stored as B, G, R."""
+    thermal_range: Sequence[float] | None = None
+    """The 16-bit or float thermal values that map to 0 and 1. By default each frame's own."""
+    layout: str | None = None
+    """The layout's name, where a folder fits several."""
+    fold: int = 1
+    """Which of VEDAI's folds gives the splits."""
+    holdout: float = 0.2
+    """The share of frames held out where the set ships neither val nor test."""
+    skip_bad: bool = False
+    """Leave out, and name, the pairs that would otherwise stop the run."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.classes, str) or (self.classes is not None and not self.classes):
+            raise ValueError(f"classes must be a list of one or more names, got {self.classes!r}")
+        if self.labels not in (None, "rgb", "thermal"):
+            raise ValueError(f"labels must be 'rgb' or 'thermal', got {self.labels!r}")
+        bounds = self.thermal_range
+        if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
+            raise ValueError(f"thermal_range must be (low, high) with low < high, got {bounds!r}")
+        if not 0 < self.holdout < 1:
+            raise ValueError(f"holdout must lie between 0 and 1, got {self.holdout}")

@@ -1,0 +1,16 @@
+"""Writing results without harming what is already there."""
+
+import itertools
+from pathlib import Path
+
+
+def unused(path: Path) -> Path:
+    """`path`, or if that is taken the first free one of `name-2`, `name-3`, ..."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(candidate for candidate in itertools.chain([path], numbered) if not candidate.exists())
+
+
+def check_unused(path: Path, overwrite: bool) -> None:
+    taken = any(path.iterdir()) if path.is_dir() else path.exists()
+    if taken and not overwrite:
+        raise FileExistsError(f"{path} already exists; choose another --out, or give --overwrite")
