@@ -1,0 +1,57 @@
+"""Edge Feature Enhancement Module (CMEE-Det, Eqs. 1 to 6)."""
+
+import torch
+from torch import Tensor, nn
+
+from fusedops.hybrid_pool import hybrid_pool_diff_conv
+from fusedops.nn.common import NormLayer, one_map, separable
+from fusedops.runtime import arguments
+from fusedops.sigmoid_gate import sigmoid_gate
+
+
+class Mix(nn.Module):
+    """λ, as a logit that starts at 0. It is named `bias` so that hosts train it, and without weight decay."""
+
+    bias: Tensor
+
+    def __init__(self, learn: bool) -> None:
+        super().__init__()
+        if learn:
+            self.bias = nn.Parameter(torch.zeros(1))
+        else:
+            self.register_buffer("bias", torch.zeros(1))
+
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.bias)
+
+    def forward(self) -> Tensor:
+        return self.bias.sigmoid().reshape(())
+
+
+class EFEM(nn.Module):
+    """x + x * sigmoid(BN(1x1(edge))), where edge = hybrid_pool_diff_conv(separable(x), x, λ).
+
+    Args:
+        dense: use a full 3x3 for the edge, not a depthwise one.
+        learn_mix: learn λ; otherwise it stays 0.5.
+    """
+
+    def __init__(
+        self, channels: int, dense: bool = False, learn_mix: bool = True, *, norm_layer: NormLayer = nn.BatchNorm2d
+    ) -> None:
+        super().__init__()
+        arguments.positive_int("channels", channels)
+        self.channels = channels
+        self.smooth = separable(channels, norm_layer)
+        self.mix = Mix(learn_mix)
+        # The BN that follows would cancel a bias.
+        self.edge = nn.Conv2d(channels, channels, 3, padding=1, groups=1 if dense else channels, bias=False)
+        self.gate = nn.Sequential(nn.Conv2d(channels, channels, 1, bias=False), norm_layer(channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = one_map("x", x, self.channels)
+        return self.enhance(x, hybrid_pool_diff_conv(self.smooth(x), x, self.mix(), self.edge.weight))
+
+    def enhance(self, x: Tensor, edge: Tensor) -> Tensor:
+        """Eqs. 5 and 6, for an edge map however it was made."""
+        return sigmoid_gate(x, self.gate(edge))

@@ -1,0 +1,7 @@
+"""The smaller fused steps that the blocks are built from."""
+
+from fusedops.depthwise import depthwise_conv3x3
+from fusedops.layer_norm import add_layer_norm
+from fusedops.sigmoid_gate import sigmoid_gate
+
+__all__ = ["add_layer_norm", "depthwise_conv3x3", "sigmoid_gate"]

@@ -1,0 +1,1 @@
+"""What the ops share: backend choice, argument checks, registration and launching."""
