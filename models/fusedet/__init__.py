@@ -1,0 +1,20 @@
+"""Multispectral detectors built on fusedops."""
+
+from fusedet.data import open_dataset
+from fusedet.nets.detector import Detector
+from fusedet.nets.fusions import list_fusions, register_fusion
+from fusedet.training.run import train
+from fusedet.weights import load_model, save_model
+from fusedet.zoo import create_model, list_models
+
+__all__ = [
+    "Detector",
+    "create_model",
+    "list_fusions",
+    "list_models",
+    "load_model",
+    "open_dataset",
+    "register_fusion",
+    "save_model",
+    "train",
+]

@@ -1,0 +1,67 @@
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusedet.commands._data_options import DataArgument, with_data_options
+from fusedet.nets.fusions import list_fusions
+from fusedet.training.run import train
+from fusedet.zoo import list_models
+
+_model = partial(typer.Option, rich_help_panel="Model", show_default=False)
+_ablation = partial(typer.Option, rich_help_panel="Ablations of the cmee fusion", show_default=False)
+_recipe = partial(typer.Option, rich_help_panel="Recipe")
+_machine = partial(typer.Option, rich_help_panel="Machine")
+
+
+@with_data_options
+def command(
+    data: DataArgument,
+    out: Annotated[Path, typer.Option(help="The run's folder, for its weights, checkpoint, log and curves.")],
+    resume: Annotated[bool, typer.Option("--resume", help="Carry on from the folder's checkpoint, if any.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")] = False,
+    evaluate: Annotated[bool, typer.Option("--eval/--no-eval", help="Score the val split.")] = True,
+    eval_every: Annotated[int | None, typer.Option(help="Epochs between scores. By default ten a run.")] = None,
+    model: Annotated[str | None, _model(help=f"{', '.join(list_models())}. By default cmee-n.")] = None,
+    size: Annotated[int | None, _model(help="The long side. By default 640, or for trimodal the frame's own.")] = None,
+    fusion: Annotated[str | None, _model(help=f"{', '.join(list_fusions())}.")] = None,
+    stages: Annotated[
+        str | None, _model(help="Where to fuse, such as 3,4 or none; 1 to 4 are strides 4 to 32.")
+    ] = None,
+    modalities: Annotated[str | None, _model(help="Out of rgb,thermal,event. By default all the data's.")] = None,
+    streams: Annotated[int | None, _model(help="2, or 3 to give thermal and event a stream each.")] = None,
+    heads: Annotated[int | None, _model(help="The fusions' attention heads.")] = None,
+    kv_stride: Annotated[int | None, _model(help="Pool the fusions' keys and values, for large frames.")] = None,
+    backbone: Annotated[str | None, _model(help="A timm model, such as cs3darknet_focus_m or pvt_v2_b1.")] = None,
+    pretrained: Annotated[bool, _model("--pretrained", help="Download the timm backbone's weights.")] = False,
+    weights: Annotated[Path | None, _model(help="A run or weights file to start from; classes may differ.")] = None,
+    efem: Annotated[bool | None, _ablation("--efem/--no-efem", help="Edge enhancement.")] = None,
+    msffm: Annotated[bool | None, _ablation("--msffm/--no-msffm", help="Multi-scale dynamic convolution.")] = None,
+    cmffm: Annotated[bool | None, _ablation("--cmffm/--no-cmffm", help="Cross-attention; else a sum.")] = None,
+    learn_mix: Annotated[bool | None, _ablation("--learn-mix/--freeze-mix", help="Learn λ, or keep it 0.5.")] = None,
+    printed_eq3: Annotated[bool | None, _ablation("--printed-eq3", help="Blend across modalities.")] = None,
+    msffm_shortcut: Annotated[bool | None, _ablation(help="Add MSFFM's input to its output.")] = None,
+    recipe: Annotated[str, _recipe(help="default, paper (the model's own), cmee-paper or trimodal-paper.")] = "default",
+    epochs: Annotated[int | None, _recipe(help="By default the recipe's, like the next three.")] = None,
+    batch: Annotated[int | None, _recipe(help="Images in a forward pass, over all processes together.")] = None,
+    accumulate: Annotated[int | None, _recipe(help="Batches in an optimiser step.")] = None,
+    lr: Annotated[float | None, _recipe(help="The peak learning rate.")] = None,
+    max_steps: Annotated[int | None, _recipe(help="At most this many optimiser steps; the schedule is fitted.")] = None,
+    vertical_flips: Annotated[bool, _recipe("--vertical-flips", help="For frames that look straight down.")] = False,
+    seed: Annotated[int, _recipe(help="Decides the first weights, the order and the augmentation.")] = 0,
+    device: Annotated[str | None, _machine(help="cpu, cuda, cuda:1, mps. By default a GPU if there is one.")] = None,
+    backend: Annotated[str | None, _machine(help="The ops' backend: auto, triton or torch.")] = None,
+    amp: Annotated[str, _machine(help="bf16, fp16, off, or auto: 16 bits on a GPU and off elsewhere.")] = "auto",
+    compile: Annotated[bool, _machine("--compile", help="Run the network through torch.compile.")] = False,
+    workers: Annotated[int | None, _machine(help="Loader processes. By default 4, or none on a CPU.")] = None,
+    *,
+    data_options: dict[str, Any],
+) -> None:
+    """Train a detector. Under torchrun, it trains on all the processes."""
+    flags = dict(locals())  # each has the name of an option of `train`
+    try:
+        train(**flags)
+    except FloatingPointError as error:
+        sys.exit(f"fusedet: stopped, since {error}. What {out} holds is from before that; try a lower --lr")

@@ -1,0 +1,1 @@
+"""The networks: streams, fusions, and the two detectors built from them."""

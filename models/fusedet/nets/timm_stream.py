@@ -1,0 +1,67 @@
+"""Any timm feature extractor as a stream."""
+
+import math
+from collections.abc import Sequence
+
+import timm
+import torch.nn.functional as F
+from timm.models import FeatureListNet
+from torch import Tensor
+
+from fusedet.config import STAGE_STRIDES
+from fusedet.nets.encoder import Stream, Walk
+
+SUGGESTED = "resnet18.a1_in1k, cs3darknet_focus_m or pvt_v2_b1"
+
+
+class TimmStream(Stream):
+    """timm adapts the stem to `channels`, pretrained weights included.
+
+    A model that is a plain chain of stages at our strides is paused after each, like our own streams. Any other
+    runs whole, and its nearest maps are resampled to our strides; rectified maps then do not flow back into it.
+    """
+
+    def __init__(self, name: str, stages: Sequence[int], pretrained: bool, channels: int) -> None:
+        if not timm.is_model(name):
+            raise ValueError(f"unknown backbone {name!r}; choose from timm.list_models(), such as {SUGGESTED}")
+        try:
+            net = timm.create_model(name, features_only=True, pretrained=pretrained, in_chans=channels)
+        except (RuntimeError, AssertionError, NotImplementedError) as error:
+            raise ValueError(f"timm cannot make a backbone of {name!r} ({error}); try {SUGGESTED}") from error
+        info = net.feature_info
+        strides = [STAGE_STRIDES[stage] for stage in stages]
+        picks = [_nearest(info.reduction(), stride) for stride in strides]
+        super().__init__([], [info.channels()[pick] for pick in picks])
+        self.net, self.strides, self.picks = net, strides, picks
+        self.pauses = [info.module_name()[pick] for pick in picks]
+        self.channels_at_end = getattr(net, "output_fmt", None) == "NHWC"
+        self.fixed_size = net.pretrained_cfg["input_size"][1:] if net.pretrained_cfg.get("fixed_input_size") else None
+        self.is_chain = (
+            isinstance(net, FeatureListNet)
+            and not (net.concat or self.channels_at_end or self.fixed_size)
+            and [info.reduction()[pick] for pick in picks] == strides
+        )
+        if self.is_chain:  # timm renames the modules when it flattens them into a chain
+            names = list(net.return_layers)
+            self.pauses = [names[pick] for pick in picks]
+
+    def walk(self, x: Tensor) -> Walk:
+        sizes = [(x.shape[2] // stride, x.shape[3] // stride) for stride in self.strides]
+        if self.is_chain:
+            for name, module in self.net.items():
+                x = module(x)
+                if name in self.pauses:
+                    x = yield _resampled(x, sizes[self.pauses.index(name)])
+        else:
+            maps = self.net(_resampled(x, self.fixed_size) if self.fixed_size else x)
+            for pick, size in zip(self.picks, sizes):
+                yield _resampled(maps[pick].permute(0, 3, 1, 2) if self.channels_at_end else maps[pick], size)
+
+
+def _nearest(reductions: Sequence[int], stride: int) -> int:
+    """The index of the deepest map among those nearest to `stride`."""
+    return min(reversed(range(len(reductions))), key=lambda index: abs(math.log(reductions[index] / stride)))
+
+
+def _resampled(x: Tensor, size: Sequence[int]) -> Tensor:
+    return x if tuple(x.shape[2:]) == tuple(size) else F.interpolate(x, tuple(size), mode="bilinear")

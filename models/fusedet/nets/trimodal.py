@@ -1,0 +1,91 @@
+"""The tri-modal detector: MiT streams, fused at any of four stages, under torchvision's FPN and Faster R-CNN."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor, nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.image_list import ImageList
+from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
+from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
+from torchvision.ops.poolers import LevelMapper
+
+from fusedet.config import ModelConfig
+from fusedet.nets.detector import Boxes, Detector, Size
+from fusedet.nets.encoder import Encoder
+from fusedet.nets.mit import HEADS, mit_stream
+from fusedet.nets.timm_stream import TimmStream
+
+STAGES = (1, 2, 3, 4)
+LEVELS = ["0", "1", "2", "3", "pool"]
+
+
+class PyramidBackbone(nn.Module):
+    """Maps a normalised batch to five 256-wide maps, finest first."""
+
+    out_channels = 256
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.fpn = FeaturePyramidNetwork(encoder.widths, self.out_channels, LastLevelMaxPool())
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return self.fpn(OrderedDict(zip(LEVELS, self.encoder(images))))
+
+
+class TriModalDetector(Detector):
+    def __init__(
+        self, config: ModelConfig, widths: Sequence[int], depths: Sequence[int], pretrained: bool = False
+    ) -> None:
+        super().__init__(config, score_threshold=0.05, nms_iou=0.5)
+        if config.backbone:
+            encoder = Encoder(config, partial(TimmStream, config.backbone, STAGES, pretrained), STAGES)
+        else:
+            encoder = Encoder(config, partial(mit_stream, widths=widths, depths=depths), STAGES, HEADS)
+        self.backbone = PyramidBackbone(encoder)
+        pooler = MultiScaleRoIAlign(LEVELS, output_size=7, sampling_ratio=2)
+        # Left unset, these are guessed once from the first batch, wrongly if its frames are small.
+        pooler.scales, pooler.map_levels = [2.0**-level for level in range(2, 7)], LevelMapper(2, 6)
+        anchors = AnchorGenerator(((32,), (64,), (128,), (256,), (512,)), ((0.5, 1.0, 2.0),) * 5)
+        heads = FasterRCNN(self.backbone, len(config.classes) + 1, rpn_anchor_generator=anchors, box_roi_pool=pooler)
+        self.rpn, self.roi_heads = heads.rpn, heads.roi_heads
+
+    @property
+    def fusions(self) -> dict[int, nn.Module]:
+        return {int(stage): fusion for stage, fusion in self.backbone.encoder.fusions.items()}
+
+    def sample_rois(self, per_image: int) -> None:
+        """Set how many proposals an image gives the box head in training; torchvision's default is 512."""
+        self.roi_heads.fg_bg_sampler.batch_size_per_image = per_image
+
+    def losses(self, batch: Tensor, sizes: list[Size], targets: list[Boxes]) -> dict[str, Tensor]:
+        if not self.training:
+            raise ValueError("Faster R-CNN gives losses only in training mode; call model.train()")
+        targets = [_for_torchvision(target) for target in targets]
+        features = self.backbone(self.normalise(batch))
+        proposals, rpn = self.rpn(ImageList(batch, sizes), features, targets)
+        _, head = self.roi_heads(features, proposals, sizes, targets)
+        return {
+            "box": head["loss_box_reg"],
+            "class": head["loss_classifier"],
+            "rpn_box": rpn["loss_rpn_box_reg"],
+            "objectness": rpn["loss_objectness"],
+        }
+
+    def detect(self, batch: Tensor, sizes: list[Size]) -> list[Boxes]:
+        self.roi_heads.score_thresh = self.score_threshold
+        self.roi_heads.nms_thresh = self.nms_iou
+        self.roi_heads.detections_per_img = self.max_detections
+        features = self.backbone(self.normalise(batch))
+        proposals, _ = self.rpn(ImageList(batch, sizes), features)
+        detections, _ = self.roi_heads(features, proposals, sizes)
+        return [found | {"labels": found["labels"] - 1} for found in detections]
+
+
+def _for_torchvision(target: Boxes) -> Boxes:
+    """It keeps label 0 for the background, and a box with no area would make its loss infinite."""
+    has_area = (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(dim=1)
+    return {"boxes": target["boxes"][has_area], "labels": target["labels"][has_area].long() + 1}

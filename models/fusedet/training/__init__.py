@@ -1,0 +1,1 @@
+"""Training: `run.train` sets a run up, and `loop.fit` is the loop."""

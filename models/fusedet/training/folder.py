@@ -1,0 +1,96 @@
+"""A run's folder. Every file in it is replaced atomically, so a run can be killed at any moment."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fusedet.data.record import RECORD_NAME
+from fusedet.files import write_atomically
+from fusedet.training.reports import curves_png, log_csv
+from fusedet.training.state import Snapshot, TrainState
+from fusedet.weights import FORMAT_VERSION, WEIGHTS_NAME, read_tensors, save_model, write_tensors
+
+PLAN_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME = "run.json", "checkpoint.safetensors", "log.csv", "curves.png"
+LOCK_WAIT_SECONDS = 15  # the loader workers of a killed run hold its lock for a few seconds more
+
+
+class RunFolder:
+    """`plan` is all that decides the weights; a run resumes only with the plan that it began with."""
+
+    def __init__(self, path: Path, plan: dict[str, Any]) -> None:
+        self.path = path
+        self.plan = json.loads(json.dumps(plan))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(self.path / ".lock", timeout=LOCK_WAIT_SECONDS):
+                yield
+        except Timeout:
+            raise OSError(f"another run is training in {self.path}; choose another --out") from None
+
+    def check(self, resume: bool, overwrite: bool) -> dict[str, float] | None:
+        """Refuse what would lose earlier work. If the run to resume has finished, return its last log row."""
+        has_work = any((self.path / name).exists() for name in (CHECKPOINT_NAME, WEIGHTS_NAME))
+        if overwrite or not has_work:
+            return None
+        if not resume:
+            raise FileExistsError(f"{self.path} holds a run already; give --resume, --overwrite or another --out")
+        stored = self._stored_plan()
+        changes = [
+            f"{key} was {stored['plan'].get(key)}, is now {value}"
+            for key, value in self.plan.items()
+            if stored["plan"].get(key) != value
+        ]
+        if changes:
+            raise ValueError(
+                f"cannot resume {self.path} with other settings: {'; '.join(changes)}. "
+                "To train on from its weights, give it as --weights, with another --out"
+            )
+        if stored["result"] is None and not (self.path / CHECKPOINT_NAME).exists():
+            raise FileNotFoundError(f"{self.path} has weights but no {CHECKPOINT_NAME} to resume from")
+        return stored["result"]
+
+    def _stored_plan(self) -> dict[str, Any]:
+        path = self.path / PLAN_NAME
+        try:
+            stored = json.loads(path.read_bytes())
+            version, _, _ = stored["format_version"], stored["plan"].keys(), stored["result"]
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} is damaged ({error!r})") from error
+        if version != FORMAT_VERSION:
+            raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
+        return stored
+
+    def read_checkpoint(self) -> Snapshot | None:
+        path = self.path / CHECKPOINT_NAME
+        return read_tensors(path, "checkpoint") if path.exists() else None
+
+    def begin_afresh(self) -> None:
+        for name in (WEIGHTS_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME, RECORD_NAME):
+            (self.path / name).unlink(missing_ok=True)
+        self._write_plan(result=None)
+
+    def save(self, state: TrainState, plot: bool) -> None:
+        """The checkpoint goes first: the other files can all be made from it."""
+        write_tensors(self.path / CHECKPOINT_NAME, "checkpoint", *state.snapshot())
+        self._write_results(state, plot)
+
+    def finish(self, state: TrainState) -> None:
+        self._write_results(state, plot=True)
+        self._write_plan(result=state.history[-1])
+
+    def _write_results(self, state: TrainState, plot: bool) -> None:
+        save_model(state.average, self.path / WEIGHTS_NAME)
+        write_atomically(self.path / LOG_NAME, log_csv(state.history))
+        if plot:
+            write_atomically(self.path / CURVES_NAME, curves_png(state.history))
+
+    def _write_plan(self, result: dict[str, float] | None) -> None:
+        stored = {"format_version": FORMAT_VERSION, "plan": self.plan, "result": result}
+        write_atomically(self.path / PLAN_NAME, json.dumps(stored, indent=1).encode())

@@ -1,0 +1,84 @@
+"""From what was asked for to a model that is ready to train, with every refusal before the first step."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+
+from fusedet.config import ModelConfig
+from fusedet.data import PairedDataset
+from fusedet.nets.detector import Detector
+from fusedet.nets.trimodal import TriModalDetector
+from fusedet.training.recipes import Recipe
+from fusedet.training.settings import Settings
+from fusedet.training.state import TrainState
+from fusedet.training.transfer import transfer
+from fusedet.weights import read_weights
+from fusedet.zoo import build_model, model_config
+
+DEFAULT_MODEL = "cmee-n"
+
+
+def choose_config(name: str | None, options: dict[str, Any], data: PairedDataset, weights: Any) -> ModelConfig:
+    """An option that is not given comes from the earlier weights, else from the data, else from the model."""
+    earlier = read_weights(weights)[1] if weights else {}
+    earlier_name = earlier.pop("name", None)
+    if weights and name not in (None, earlier_name):
+        raise ValueError(f"{weights} holds a {earlier_name}, so it cannot start a {name}")
+    given = {key: value for key, value in options.items() if value is not None}
+    if "size" in given:
+        earlier.pop("short_side", None)
+    modalities = [each for each in earlier.get("modalities", data.modalities) if each in data.modalities]
+    values = earlier | {"modalities": modalities} | given | {"classes": tuple(data.classes)}
+    config = model_config(name or earlier_name or DEFAULT_MODEL, **values)
+    if missing := [each for each in config.modalities if each not in data.modalities]:
+        raise ValueError(f"{data.path} has no {missing[0]} channel; choose from {', '.join(data.modalities)}")
+    return config
+
+
+def plan_of(config: ModelConfig, recipe: Recipe, settings: Settings, data: PairedDataset) -> dict[str, Any]:
+    """All that a resumed run must share with the run that it resumes."""
+    digest = hashlib.sha256(b"".join(ascii(frame.stem).encode() + frame.objects.tobytes() for frame in data.frames))
+    reading = {name: getattr(data.options, name) for name in ("bgr", "thermal_range")}
+    start = {"seed": settings.seed, "pretrained": settings.pretrained, "from_weights": bool(settings.weights)}
+    return asdict(config) | asdict(recipe) | start | reading | {"frames_and_boxes": digest.hexdigest()[:16]}
+
+
+def initial_state(
+    config: ModelConfig, recipe: Recipe, settings: Settings, device: torch.device, console: Console, resuming: bool
+) -> TrainState:
+    torch.manual_seed(settings.seed)
+    model = build_model(config, pretrained=settings.pretrained and not resuming)
+    if settings.weights and not resuming:
+        _start_from(model, Path(settings.weights), console)
+    if isinstance(model, TriModalDetector):
+        model.sample_rois(recipe.rois)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    state = TrainState(model, recipe, settings.amp_dtype(device), settings.pretrained)
+    if settings.compile:  # the parts of fixed shape; losses and proposals vary with the boxes
+        for name, part in model.named_children():
+            if name in ("backbone", "neck"):
+                part.compile()
+    return state
+
+
+def _start_from(model: Detector, weights: Path, console: Console) -> None:
+    tensors, earlier = read_weights(weights)
+    fresh = transfer(model, tensors, earlier["classes"])
+    total = len(model.state_dict())
+    console.print(f"starting from {weights}: {total - len(fresh)} of {total} tensors fit")
+    if new := [name for name in model.classes if name.casefold() not in map(str.casefold, earlier["classes"])]:
+        console.print(f"new classes: {', '.join(new)}")
+
+
+def describe(model: Detector) -> str:
+    config, count = model.config, sum(weight.numel() for weight in model.parameters())
+    fusion = f"{config.fusion} at stages {', '.join(map(str, config.stages))}" if model.fusions else "no fusion"
+    return f"{config.name} on {' + '.join(config.modalities)}, {fusion}, {count / 1e6:.2f} M parameters"
+
+
+def check_backend(device: torch.device) -> None:
+    """Triton has miscompiled kernels on real hardware, so they are checked on this card before they are trusted."""
