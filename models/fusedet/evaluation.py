@@ -51,9 +51,9 @@ def _coco(rows_by_image: Sequence[np.ndarray], classes: int, last_column: str) -
     annotations: list[dict[str, Any]] = []
     for image, rows in enumerate(rows_by_image, start=1):
         for x1, y1, x2, y2, label, last in rows.tolist():
-            annotation = {"id": len(annotations) + 1, "image_id": image, "category_id": int(label) + 1, "iscrowd": 0}
-            annotation |= {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1)}
-            annotations.append(annotation | {last_column: int(last) if last_column == "iscrowd" else last})
+            ids = {"id": len(annotations) + 1, "image_id": image, "category_id": int(label) + 1}
+            shape = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": 0}
+            annotations.append({**ids, **shape, last_column: int(last) if last_column == "iscrowd" else last})
     images = [{"id": image} for image in range(1, len(rows_by_image) + 1)]
     categories = [{"id": label} for label in range(1, classes + 1)]
     return COCO({"images": images, "categories": categories, "annotations": annotations}, print_function=_quiet)

@@ -1,6 +1,7 @@
 """Writing results without harming what is already there."""
 
 import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -14,3 +15,15 @@ def check_unused(path: Path, overwrite: bool) -> None:
     taken = any(path.iterdir()) if path.is_dir() else path.exists()
     if taken and not overwrite:
         raise FileExistsError(f"{path} already exists; choose another --out, or give --overwrite")
+
+
+def claim(paths: Iterable[Path], overwrite: bool) -> None:
+    """Before any work is done: refuse to write over these unasked, and make their folders."""
+    for path in paths:
+        check_unused(path, overwrite)
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def run_folder(run: Path) -> Path:
+    """The folder of a run that was named by its folder or by its weights file."""
+    return run if run.is_dir() else run.parent

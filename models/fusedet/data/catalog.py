@@ -51,7 +51,7 @@ class Catalog:
     def _images(self, files: SplitFiles, sensor: str) -> Listing:
         return self._listing("rgb" if self.layout.stacked else sensor, files.images.get(sensor, ()))
 
-    def _label_places(self, files: SplitFiles) -> tuple[str, tuple[Path, ...]]:
+    def label_places(self, files: SplitFiles) -> tuple[str, tuple[Path, ...]]:
         """The sensor whose pixels the boxes that count are in, and where they lie."""
         if "shared" in files.labels:
             return self.layout.drawn_on, files.labels["shared"]
@@ -76,7 +76,7 @@ class Catalog:
         """A split's pairs in stem order, and what didn't pair."""
         files = self.splits[split]
         rgb, thermal = self._images(files, "rgb"), self._images(files, "thermal")
-        drawn_on, places = self._label_places(files)
+        drawn_on, places = self.label_places(files)
         if not places:
             whose = f"{self.options.labels} " if self.options.labels else ""
             raise ValueError(f"{next(iter(files.images.values()))[0]}: found no {whose}labels for the split {split!r}")
@@ -127,7 +127,7 @@ class Catalog:
     def _names_in_use(self) -> set[str]:
         """Over all splits, so that each gets the same class list."""
         names: set[str] = set()
-        for places in {self._label_places(files)[1] for files in self.splits.values()}:
+        for places in {self.label_places(files)[1] for files in self.splits.values()}:
             for stem, label in self._listing("labels", places).paths.items():
                 with suppress(ValueError, OSError):  # reported when its split is opened
                     names.update(box.name for box in self.read_boxes(stem, label) if box.corners)
@@ -137,7 +137,7 @@ class Catalog:
     def class_map(self) -> ClassMap:
         chosen, layout = self.options.classes, self.layout
         if layout.reader == "coco":
-            places = [place for _, files in sorted(self.splits.items()) for place in self._label_places(files)[1]]
+            places = [place for _, files in sorted(self.splits.items()) for place in self.label_places(files)[1]]
             declared = {class_key(name): name for place in places for name in self._coco(place).names.values()}
             return ClassMap(select(chosen, list(declared.values()), self.path), {}, str(self.path))
         if layout.reader == "yolo":

@@ -22,7 +22,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_YAML_BYTES)
     try:
         for event in yaml.parse(text, yaml.BaseLoader):
-            if getattr(event, "tag", None):
+            if getattr(event, "tag", None) and event.start_mark:
                 raise ValueError(f"{path}, line {event.start_mark.line + 1}: YAML tags are not allowed")
         content = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
@@ -105,7 +105,7 @@ def _cft_splits(path: Path, content: dict[str, Any]) -> Found | None:
             texts = content.get(key) if isinstance(content.get(key), list) else [content.get(key)]
             if not texts or not all(isinstance(text, str) for text in texts):
                 raise ValueError(f"{path}: `{key}` must be a folder or a list file")
-            images[sensor] = tuple(locate(text, root, path.parent, Path()) for text in texts)
+            images[sensor] = tuple(locate(str(text), root, path.parent, Path()) for text in texts)
             if missing := next((place for place in images[sensor] if not place.exists()), None):
                 if name == "test":  # often left over from another set
                     break

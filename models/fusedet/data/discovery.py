@@ -121,6 +121,8 @@ class _Matcher:
                 lists.setdefault("train", lists["trainval"])
             if lists.keys() & {"train", "val", "test"}:
                 return {name: replace(whole, members=path) for name, path in lists.items()}
+        if self.fold != 1:
+            raise ValueError(f"{self.root} has no lists for fold {self.fold}")
         return {UNSPLIT: whole}
 
 

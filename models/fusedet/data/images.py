@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from fusedet.data.limits import MAX_PIXELS, check_image_size
 from fusedet.data.thermal import to_unit_range
@@ -28,7 +28,7 @@ class Probe(NamedTuple):
 
 
 @contextmanager
-def _opened(path: str | Path, *, mend: bool = False) -> Iterator[Image.Image]:
+def _opened(path: str | Path, *, mend: bool = False) -> Iterator[ImageFile.ImageFile]:
     """`mend` ends a JPEG that was cut short, so that it decodes as far as it goes."""
     try:
         source = io.BytesIO(Path(path).read_bytes() + _END_OF_JPEG) if mend else path
@@ -69,7 +69,7 @@ def _deep_colour(path: str | Path) -> np.ndarray:
     """Pillow keeps only the high byte of 16-bit colour, which is all but constant in a thermal image."""
     import av
 
-    with av.open(io.BytesIO(Path(path).read_bytes())) as container:
+    with av.open(io.BytesIO(Path(path).read_bytes()), "r") as container:
         return next(container.decode(video=0)).to_ndarray(format="rgb48le")
 
 

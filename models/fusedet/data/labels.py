@@ -62,6 +62,13 @@ def _enclosing(xs: list[float], ys: list[float]) -> Corners:
     return min(xs), min(ys), max(xs), max(ys)
 
 
+def _in_pixels(corners: Corners, where: str) -> Corners:
+    x1, y1, x2, y2 = corners
+    if 0 <= x1 < x2 <= 1 and 0 <= y1 < y2 <= 1 and (x2 - x1) * (y2 - y1) < 1:
+        raise ValueError(f"{where}: {x1:g} {y1:g} {x2:g} {y2:g} look normalised; this format's are in pixels")
+    return corners
+
+
 def read_yolo(path: str) -> list[Box]:
     boxes = []
     for (label, x, y, width, height), where in _rows(path, 5, "class, centre x, centre y, width, height"):
@@ -86,7 +93,7 @@ def _voc_corners(item: Element, where: str) -> Corners | None:
     for shape, tags in (("polygon", "x1 y1 x2 y2 x3 y3 x4 y4"), ("bndbox", "xmin ymin xmax ymax")):
         if (outline := item.find(shape)) is not None:
             values = [_numbers([outline.findtext(tag, "")], f"{where}, <{tag}>")[0] for tag in tags.split()]
-            return _enclosing(values[0::2], values[1::2])
+            return _in_pixels(_enclosing(values[0::2], values[1::2]), where)
     if item.find("point") is None:
         raise ValueError(f"{where}: has no <bndbox> or <polygon>")
     return None
@@ -160,5 +167,5 @@ class CocoFile:
             if not isinstance(category, int | float | str) or category not in self.names:
                 raise ValueError(f"{where}: no category has id {category!r}")
             crowd = item.get("iscrowd") in (1, "1")
-            boxes.append(Box(self.names[category], (x, y, x + width, y + height), where, crowd))
+            boxes.append(Box(self.names[category], _in_pixels((x, y, x + width, y + height), where), where, crowd))
         return boxes

@@ -1,16 +1,24 @@
 """What a run keeps of its data, so that evaluation and prediction read files as training did."""
 
 import json
-from dataclasses import asdict
+from collections import Counter
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from fusedet.data.catalog import Catalog
 from fusedet.data.dataset import PairedDataset
+from fusedet.data.discovery import split_called
 from fusedet.data.files import read_text
+from fusedet.data.opening import hold_out, open_split, open_whole, training_split, validation_split
+from fusedet.data.options import DataOptions
+from fusedet.data.problems import log, some_of
 from fusedet.files import write_atomically
+from fusedet.outputs import run_folder
 
 RECORD_NAME = "data.json"
 _FORMAT_VERSION = 1
+_CAMERA_OPTIONS = ("bgr", "thermal_range")
 
 
 def save_data_record(run: Path, train: PairedDataset, val: PairedDataset) -> None:
@@ -20,6 +28,7 @@ def save_data_record(run: Path, train: PairedDataset, val: PairedDataset) -> Non
         "path": str(train.path.resolve()),
         "layout": train.layout,
         "classes": train.classes,
+        "frame_size": Counter(frame.size for frame in train.frames).most_common(1)[0][0],
         "options": asdict(train.options),
         "held_out": val.held_out,
         "train": train.stems,
@@ -30,7 +39,7 @@ def save_data_record(run: Path, train: PairedDataset, val: PairedDataset) -> Non
 
 def load_data_record(run: Path) -> dict[str, Any]:
     """The record in a run's folder or beside a weights file; empty if there is none."""
-    path = (run if run.is_dir() else run.parent) / RECORD_NAME
+    path = run_folder(run) / RECORD_NAME
     if not path.is_file():
         return {}
     try:
@@ -42,3 +51,44 @@ def load_data_record(run: Path) -> dict[str, Any]:
     if record.get("format_version") != _FORMAT_VERSION:
         raise ValueError(f"{path}: format version {record.get('format_version')} needs another version of fusedet")
     return record
+
+
+def inherit_options(
+    record: dict[str, Any], given: dict[str, Any], names: tuple[str, ...] = _CAMERA_OPTIONS
+) -> DataOptions:
+    """The options given, over those of `names` that training set."""
+    defaults = asdict(DataOptions())
+    trained = {name: value for name, value in record.get("options", {}).items() if name in names}
+    inherited = {name: value for name, value in trained.items() if name not in given and value != defaults[name]}
+    if inherited:
+        log.warning("reading files as in training: %s", ", ".join(f"{k}={v}" for k, v in inherited.items()))
+    return DataOptions(**inherited, **given)
+
+
+def _catalog_as_trained(record: dict[str, Any], path: Path, given: dict[str, Any]) -> Catalog:
+    if record.get("path") == str(path.resolve()):
+        return Catalog(path, inherit_options(record, given, tuple(asdict(DataOptions()))))
+    # The same layout elsewhere may well be the same set on another machine, where another fold would leak.
+    alike = record and Catalog(path, DataOptions(**given)).layout.name == record["layout"]
+    names = (*_CAMERA_OPTIONS, "classes", "labels", "fold", "holdout") if alike else _CAMERA_OPTIONS
+    return Catalog(path, inherit_options(record, given, names))
+
+
+def open_as_trained(run: Path, path: Path, split: str, given: dict[str, Any]) -> PairedDataset:
+    """Open a split with a run's data options. Where training held frames out, "val" is exactly those."""
+    record, side = load_data_record(run), split_called(split)
+    catalog = _catalog_as_trained(record, path, given)
+    if validation_split(catalog) or side not in ("train", "val"):
+        return open_split(catalog, split)
+    if record.get("held_out") and "holdout" not in given:
+        whole = replace(open_whole(catalog, training_split(catalog)), held_out=True)
+        if recorded := whole.subset(record[side]):
+            if gone := sorted(set(record[side]) - set(recorded.stems)):
+                log.warning("the run's %s frames that are gone (%d): %s", side, len(gone), some_of(gone))
+            return recorded
+    log.warning(
+        "%s ships no val or test split, so this is one side of a hold-out; --split %s is everything",
+        path,
+        training_split(catalog),
+    )
+    return hold_out(catalog)[side == "val"]

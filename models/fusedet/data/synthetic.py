@@ -21,7 +21,7 @@ Rectangle = tuple[int, int, int, int]
 
 def _ground(rng: np.random.Generator, size: tuple[int, int], channels: int, low: float, high: float) -> np.ndarray:
     coarse = rng.uniform(low, high, (channels, 3, 4)).astype(np.float32)
-    return np.stack([Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in coarse], axis=-1)
+    return np.dstack([np.array(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR)) for plane in coarse])
 
 
 def _place(rng: np.random.Generator, size: tuple[int, int]) -> list[tuple[int, Rectangle]]:

@@ -1,0 +1,36 @@
+import re
+
+from PIL import Image
+from typer.testing import CliRunner
+
+from fusedet.commands import app
+from tests.data.builders import write, yolo_set
+
+
+def inspect(*arguments):
+    return CliRunner().invoke(app, ["inspect", *map(str, arguments)])
+
+
+def test_counts_and_sheet(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(yolo_set(tmp_path / "set") / "classes.txt", "person\n[/bold] $car\n")
+    write(tmp_path / "set/labels/train/a.txt", "")
+    result = inspect("set")
+    assert result.exit_code == 0
+    assert "layout: yolo" in result.output
+    for row in (r"pairs\W+3\W+2", r"no object\W+1\W+0", r"0 person\W+0\W+0", r"1 \[/bold\] \$car\W+2\W+2"):
+        assert re.search(row, result.output)
+    assert Image.open("inspect.jpg").size == (2 * 644 + 4, 2 * 256 + 4)
+    assert inspect("set").exit_code == 0
+    assert (tmp_path / "inspect-2.jpg").exists()
+
+
+def test_every_fault_is_listed_and_the_exit_status_says_so(tmp_path):
+    write(yolo_set(tmp_path) / "labels/train/a.txt", "1 20 16 20 16")
+    (tmp_path / "infrared/val/d.png").unlink()
+    result = inspect(tmp_path, "--out", tmp_path / "sheet.png")
+    assert result.exit_code == 1
+    assert "a.txt, line 1" in result.output
+    assert "d.png: no thermal image" in result.output
+    assert (tmp_path / "sheet.png").exists()
+    assert inspect(tmp_path, "--pairs", 0, "--skip-bad").exit_code == 0
