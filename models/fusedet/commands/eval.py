@@ -1,0 +1,89 @@
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusedet.commands._data_options import DataArgument, with_data_options
+from fusedet.commands._model_options import (
+    Conf,
+    Device,
+    MaxDetections,
+    NmsIou,
+    Overwrite,
+    RunArgument,
+    Size,
+    load_for_inference,
+)
+
+
+@with_data_options
+def command(
+    run: RunArgument,
+    data: DataArgument,
+    split: Annotated[str, typer.Option(help="Where there is no val: test, else the frames the run held out.")] = "val",
+    conf: Conf = 0.001,
+    nms_iou: NmsIou = None,
+    max_detections: MaxDetections = 300,
+    blank: Annotated[str | None, typer.Option(help="Set one sensor to zero: rgb, thermal or event.")] = None,
+    stems: Annotated[str | None, typer.Option(help="Score only the stems that fit a pattern, such as '*N'.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder or a .json file. By default RUN/eval-SPLIT.")] = None,
+    size: Size = None,
+    batch: Annotated[int, typer.Option(min=1, help="Images a step.")] = 8,
+    workers: Annotated[int, typer.Option(min=0, help="Processes that read images.")] = 0,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    *,
+    data_options: dict[str, Any],
+) -> None:
+    """Score a model by COCO's rules: mAP, mAP50 and mAP75, per class too, as a table, JSON and PR curves."""
+    from dataclasses import asdict
+
+    from fusedet import eval_report
+    from fusedet.data.record import open_as_trained
+    from fusedet.evaluation import evaluate
+    from fusedet.outputs import claim, run_folder, unused
+
+    model = load_for_inference(run, device, size, conf, nms_iou, max_detections)
+    dataset = open_as_trained(run, data, split, data_options)
+    if stems is not None:
+        example = dataset.stems[0]
+        dataset = dataset.subset(stem for stem in dataset.stems if fnmatchcase(stem, stems))
+        if not dataset.frames:
+            raise ValueError(f"no stem fits {stems!r}; they look like {example!r}")
+    shown_split = split if dataset.held_out else dataset.split
+    out = out or unused(run_folder(run) / f"eval-{shown_split}")
+    if out.suffix.lower() == ".json":
+        json_path, curves_path = out, out.with_suffix(".png")
+    else:
+        json_path, curves_path = out / "scores.json", out / "pr_curves.png"
+    claim([json_path, curves_path], overwrite)
+
+    scores = evaluate(
+        model,
+        dataset,
+        batch_size=batch,
+        workers=workers,
+        score_threshold=conf,
+        max_detections=max_detections,
+        blank=blank,
+        progress=True,
+    )
+    settings = {
+        "run": str(run.resolve()),
+        "model": model.config.name,
+        "data": str(data.resolve()),
+        "split": shown_split,
+        "held_out": dataset.held_out,
+        "stems": stems,
+        "conf": conf,
+        "nms_iou": model.nms_iou,
+        "max_detections": max_detections,
+        "size": model.size,
+        "blank": blank,
+        "data_options": asdict(dataset.options),
+    }
+    eval_report.print_table(scores, model.classes, settings)
+    eval_report.save_json(json_path, scores, settings)
+    eval_report.save_pr_curves(curves_path, scores)
+    print(f"saved {json_path} and {curves_path}")

@@ -1,0 +1,87 @@
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fusedet.commands._data_options import with_data_options
+from fusedet.commands._model_options import (
+    Conf,
+    MaxDetections,
+    NmsIou,
+    Overwrite,
+    RunArgument,
+    Size,
+    load_for_inference,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SAMPLES = 3
+
+
+def _frame_size(text: str | None, recorded: list[int] | None, size: int | None) -> tuple[int, int]:
+    if text is not None:
+        if not (match := re.fullmatch(r"(\d+)\s*[xX×,]\s*(\d+)", text.strip())):
+            raise ValueError(f"--frame must be WIDTHxHEIGHT, such as 640x512, got {text!r}")
+        return int(match[1]), int(match[2])
+    if recorded:
+        return recorded[0], recorded[1]
+    if size:
+        return size, size
+    raise ValueError("this model keeps frames at their own size; give your camera's as --frame WIDTHxHEIGHT")
+
+
+def _sample_images(run: Path, data: Path, data_options: dict[str, Any]) -> "list[Tensor]":
+    from fusedet.data.record import open_as_trained
+
+    dataset = open_as_trained(run, data, "val", data_options)
+    busiest = sorted(range(len(dataset)), key=lambda index: -len(dataset.frames[index].objects))
+    return [dataset[index][0] for index in busiest[:_SAMPLES]]
+
+
+@with_data_options
+def command(
+    run: RunArgument,
+    out: Annotated[Path | None, typer.Option(help="The .onnx file or its folder. By default RUN/model.onnx.")] = None,
+    frame: Annotated[
+        str | None, typer.Option(help="Your camera's frame as WIDTHxHEIGHT. By default that of the training data.")
+    ] = None,
+    nms: Annotated[bool, typer.Option(help="End the graph with NMS. CMEE-Det can do without.")] = True,
+    conf: Conf = 0.25,
+    nms_iou: NmsIou = None,
+    max_detections: MaxDetections = 300,
+    size: Size = None,
+    batch: Annotated[int, typer.Option(min=1, max=64, help="The graph's batch size.")] = 1,
+    opset: Annotated[int, typer.Option(min=16, max=20, help="The ONNX opset.")] = 17,
+    data: Annotated[Path | None, typer.Option(help="Also check the graph on val frames of this data set.")] = None,
+    overwrite: Overwrite = False,
+    *,
+    data_options: dict[str, Any],
+) -> None:
+    """Write a model as ONNX, after checking it against PyTorch in onnxruntime."""
+    from fusedet.data.record import load_data_record
+    from fusedet.deploy.export import export_onnx
+    from fusedet.outputs import claim, run_folder, unused
+
+    model = load_for_inference(run, "cpu", size, conf, nms_iou, max_detections)
+    width, height = _frame_size(frame, load_data_record(run).get("frame_size"), model.size)
+    if out is None:
+        out = unused(run_folder(run) / "model.onnx")
+    elif out.is_dir() or not out.suffix:
+        out = out / "model.onnx"
+    elif out.suffix.lower() != ".onnx":
+        raise ValueError(f"--out must be a .onnx file or a folder, got {out}")
+    claim([out], overwrite)
+    samples = _sample_images(run, data, data_options) if data else []
+    agreement = export_onnx(model, out, (width, height), nms=nms, batch=batch, opset=opset, samples=samples)
+
+    shape = (batch, len(model.config.channels), *model.config.scaled_size(height, width))
+    print(f"saved {out}: opset {opset}, input `images` {shape}, for {width}x{height} frames")
+    print(f"onnxruntime agrees with PyTorch: relative error {agreement.tensor_error:.1e} before NMS")
+    if nms and agreement.detections:
+        ties = "" if agreement.identical == agreement.detections else "; the rest differ as near-equal scores allow"
+        print(f"{agreement.identical} of {agreement.detections} detections are the same{ties}")
+    elif nms:
+        print(f"nothing scored over {conf:g}, so no detections were compared; --data DATA checks on real frames")

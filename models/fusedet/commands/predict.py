@@ -1,0 +1,49 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusedet.commands._data_options import with_data_options
+from fusedet.commands._model_options import (
+    Conf,
+    Device,
+    MaxDetections,
+    NmsIou,
+    Overwrite,
+    RunArgument,
+    Size,
+    load_for_inference,
+)
+
+
+@with_data_options
+def command(
+    run: RunArgument,
+    source: Annotated[Path, typer.Argument(help="An RGB image, folder or video; .npy frames; or a data set.")],
+    thermal: Annotated[Path | None, typer.Argument(help="The thermal image, folder or video.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The folder to write to. By default ./predictions.")] = None,
+    label_format: Annotated[str, typer.Option("--format", help="coco, yolo, or yolo-scores.")] = "coco",
+    conf: Conf = 0.25,
+    nms_iou: NmsIou = None,
+    max_detections: MaxDetections = 300,
+    pictures: Annotated[bool, typer.Option(help="Draw the boxes on the sensors' frames, side by side.")] = True,
+    heat_maps: Annotated[bool, typer.Option("--heat-maps", help="Also show where the fused features respond.")] = False,
+    split: Annotated[str, typer.Option(help="The split, where the source is a data set.")] = "val",
+    size: Size = None,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    *,
+    data_options: dict[str, Any],
+) -> None:
+    """Detect objects in a pair of images, two folders, .npy frames, two videos or a data set's split."""
+    from fusedet.deploy.prediction import predict
+    from fusedet.deploy.sources import open_source
+    from fusedet.outputs import unused
+
+    model = load_for_inference(run, device, size, conf, nms_iou, max_detections)
+    frames = open_source(run, source, thermal, model.modalities, split, data_options)
+    out = out or unused(Path("predictions"))
+    count, detections = predict(
+        model, frames, out, label_format=label_format, pictures=pictures, heat_maps=heat_maps, overwrite=overwrite
+    )
+    print(f"{detections} detections scoring over {conf:g} in {count} frames; saved in {out}")

@@ -1,0 +1,1 @@
+"""Using a trained detector: prediction on images and video, and export to ONNX."""

@@ -1,0 +1,107 @@
+"""These follow the documented contract as a user would, with nothing from the exporter."""
+
+import json
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torchvision.ops import batched_nms, clip_boxes_to_image
+
+from fusedet import load_model, open_dataset
+from fusedet.deploy import graph
+from fusedet.deploy.export import export_onnx
+
+
+def open_session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    return session, {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+
+
+def scaled(images, session):
+    size = session.get_inputs()[0].shape[2:]
+    return torch.nn.functional.interpolate(torch.stack(images), size, mode="bilinear", antialias=True).numpy()
+
+
+def assert_same(run, image, metadata, boxes, scores, labels, zoom):
+    model = load_model(run)
+    model.score_threshold, model.max_detections = metadata["conf"], metadata["max_detections"]
+    with torch.no_grad():
+        [expected] = model([image])
+    assert labels.tolist() == expected["labels"].tolist() != []
+    np.testing.assert_allclose(scores, expected["scores"], atol=1e-4)
+    np.testing.assert_allclose(boxes / zoom, expected["boxes"], atol=0.02)
+
+
+def test_cmee_with_nms(fusedet, run, pairs, tmp_path):
+    file = tmp_path / "model.onnx"
+    output = fusedet("export", run, "--out", file, "--frame", "90x60", "--batch", 2, "--conf", 0.6, "--data", pairs)
+    assert "detections are the same" in output
+    session, metadata = open_session(file)
+    assert [(port.name, port.shape) for port in session.get_inputs() + session.get_outputs()] == [
+        ("images", [2, 4, 80, 120]),
+        ("boxes", [2, 300, 4]),
+        ("scores", [2, 300]),
+        ("labels", [2, 300]),
+        ("count", [2]),
+    ]
+    assert (metadata["classes"], metadata["channels"]) == (["person", "car"], ["R", "G", "B", "thermal"])
+    images = [open_dataset(pairs, "train")[index][0] for index in (0, 3)]
+    for image, boxes, scores, labels, count in zip(images, *session.run(None, {"images": scaled(images, session)})):
+        assert_same(run, image, metadata, boxes[:count], scores[:count], labels[:count], 120 / 90)
+        assert count < 300
+        assert not scores[count:].any()
+    proto = onnx.load(file)
+    assert [(entry.domain, entry.version) for entry in proto.opset_import] == [("", 17)]
+    assert not {node.op_type for node in proto.graph.node} & {"If", "Loop", "NonZero"}
+    with pytest.raises(FileExistsError):
+        fusedet("export", run, "--out", file)
+
+
+def test_cmee_without_nms(fusedet, run, pairs, tmp_path):
+    fusedet("export", run, "--out", tmp_path, "--frame", "90x60", "--no-nms", "--conf", 0.6)
+    session, metadata = open_session(tmp_path / "model.onnx")
+    image = open_dataset(pairs, "train")[0][0]
+    boxes, scores = (torch.from_numpy(array[0]) for array in session.run(None, {"images": scaled([image], session)}))
+    anchors, labels = (scores > metadata["conf"]).nonzero().T
+    boxes, scores = clip_boxes_to_image(boxes[anchors], (80, 120)), scores[anchors, labels]
+    kept = batched_nms(boxes, scores, labels, metadata["nms_iou"])
+    kept = kept[(boxes[kept, 2:] > boxes[kept, :2]).all(dim=1)]
+    assert_same(run, image, metadata, boxes[kept], scores[kept], labels[kept], 120 / 90)
+
+
+def test_trimodal(fusedet, make_run, stacks, tmp_path):
+    run = make_run("trimodal-b0", modalities=("rgb", "thermal", "event"))
+    fusedet("export", run, "--out", tmp_path, "--frame", "90x60", "--max-detections", 10)
+    session, metadata = open_session(tmp_path / "model.onnx")
+    image = open_dataset(stacks, "val")[0][0]
+    boxes, scores, labels, count = (array[0] for array in session.run(None, {"images": image[None].numpy()}))
+    assert_same(run, image, metadata, boxes[:count], scores[:count], labels[:count], 1)
+    with pytest.raises(ValueError, match="only CMEE-Det exports without NMS"):
+        fusedet("export", run, "--frame", "90x60", "--no-nms")
+    with pytest.raises(ValueError, match="--frame WIDTHxHEIGHT"):
+        fusedet("export", run)
+
+
+def test_a_frame_with_no_detection(make_run, tmp_path):
+    model = load_model(make_run("cmee-n", modalities=("thermal",), size=64))
+    model.score_threshold = 1.0
+    export_onnx(model, tmp_path / "model.onnx", (64, 32))
+    outputs = open_session(tmp_path / "model.onnx")[0].run(None, {"images": np.zeros((1, 1, 32, 64), np.float32)})
+    assert [output.any() for output in outputs] == [False] * 4
+
+
+@pytest.mark.parametrize("fault", ["network", "nms"])
+def test_a_graph_that_disagrees_is_not_written(make_run, tmp_path, monkeypatch, fault):
+    model = load_model(make_run("cmee-n", modalities=("thermal",), size=64))
+    if fault == "network":
+        monkeypatch.setattr(model, "normalise", lambda batch: batch + float(torch.jit.is_tracing()))
+    else:
+        suppress = graph._suppress
+        monkeypatch.setattr(graph, "_suppress", lambda *a: (found := suppress(*a)) | {"boxes": found["boxes"] + 1})
+    with pytest.raises(ValueError, match="onnxruntime disagrees"):
+        export_onnx(model, tmp_path / "model.onnx", (64, 32))
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,142 @@
+import json
+import shutil
+
+import av
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.ops import box_convert
+
+from fusedet import load_model, open_dataset
+from fusedet.data import open_splits, save_data_record
+from fusedet.deploy.heat_maps import detect_with_heat_maps
+from fusedet.deploy.video import read_videos
+from tests.data.builders import noise, write
+
+FEW = ("--max-detections", 5)
+
+
+def expected(run, image):
+    model = load_model(run)
+    model.score_threshold, model.max_detections = 0.25, 5
+    with torch.no_grad():
+        return model([image])[0]
+
+
+def assert_coco_matches(out, image_id, found):
+    rows = [a for a in json.loads((out / "predictions.json").read_text())["annotations"] if a["image_id"] == image_id]
+    assert [row["category_id"] - 1 for row in rows] == found["labels"].tolist() != []
+    boxes = box_convert(torch.tensor([row["bbox"] for row in rows]), "xywh", "xyxy")
+    torch.testing.assert_close(boxes, found["boxes"], atol=0.006, rtol=0)
+
+
+def write_video(path, frames, rate, pixel_format="bgr0"):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("ffv1", rate)
+        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], pixel_format
+        for pixels in frames:
+            source = "rgb24" if pixels.ndim == 3 else "gray16le" if pixels.dtype == np.uint16 else "gray"
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format=source)))
+        container.mux(stream.encode())
+    return path
+
+
+def test_two_folders_give_coco_in_the_original_pixels(fusedet, run, pairs, tmp_path):
+    arguments = ("predict", run, pairs / "visible/val", pairs / "infrared/val", "--out", tmp_path, *FEW)
+    fusedet(*arguments)
+    dataset, saved = open_dataset(pairs, "val"), json.loads((tmp_path / "predictions.json").read_text())
+    assert saved["images"][3] == {"id": 4, "file_name": f"{dataset.stems[3]}.png", "width": 90, "height": 60}
+    assert_coco_matches(tmp_path, 4, expected(run, dataset[3][0]))
+    assert sorted(file.stem for file in (tmp_path / "pictures").iterdir()) == dataset.stems
+    with pytest.raises(FileExistsError):
+        fusedet(*arguments)
+
+
+def test_a_data_set_gives_yolo_text_that_reads_back(fusedet, run, pairs, tmp_path):
+    fusedet("predict", run, pairs, "--out", tmp_path, "--format", "yolo", "--no-pictures", *FEW)
+    for sensor in ("visible", "infrared"):
+        shutil.copytree(pairs / sensor / "val", tmp_path / sensor)
+    image, target = open_dataset(tmp_path, "all")[1]
+    found = expected(run, image)
+    assert target["labels"].tolist() == found["labels"].tolist() != []
+    torch.testing.assert_close(target["boxes"], found["boxes"], atol=1e-3, rtol=0)
+
+
+def test_a_bordered_pair_is_cropped_and_its_boxes_put_back(fusedet, run, tmp_path):
+    pixels = noise(512, 640, 4)
+    padded = np.pad(pixels, [(100, 100), (100, 100), (0, 0)], constant_values=255)
+    files = write(tmp_path / "a.bmp", padded[..., :3]), write(tmp_path / "b.bmp", padded[..., 3])
+    fusedet("predict", run, *files, "--out", tmp_path, "--heat-maps", *FEW)
+    found = expected(run, torch.from_numpy(pixels).permute(2, 0, 1) / 255)
+    assert_coco_matches(tmp_path, 1, found | {"boxes": found["boxes"] + 100})
+    assert Image.open(tmp_path / "pictures/a.jpg").size == (2 * 840 + 4, 712)
+    assert Image.open(tmp_path / "heat_maps/a.jpg").size == (4 * 644 - 4, 2 * 516 - 4)
+
+
+def test_npy_frames_are_read_as_in_training(fusedet, make_run, stacks, pairs, tmp_path):
+    run = make_run("trimodal-b0", modalities=("rgb", "thermal", "event"))
+    train, val = open_splits(stacks, bgr=True)
+    save_data_record(run, train, val)
+    fusedet("predict", run, val.frames[0].rgb, "--out", tmp_path, "--heat-maps", *FEW)
+    assert_coco_matches(tmp_path, 1, expected(run, val[0][0]))
+    with pytest.raises(ValueError, match="needs five-channel .npy frames"):
+        fusedet("predict", run, pairs / "visible/val", pairs / "infrared/val")
+
+
+def test_a_thermal_model_needs_only_thermal_files(fusedet, make_run, run, pairs, tmp_path):
+    thermal_run = make_run("cmee-n", modalities=("thermal",), size=64)
+    fusedet("predict", thermal_run, pairs / "infrared/val", "--out", tmp_path, *FEW)
+    assert_coco_matches(tmp_path, 1, expected(thermal_run, open_dataset(pairs, "val")[0][0]))
+    with pytest.raises(ValueError, match="give the thermal folder"):
+        fusedet("predict", run, pairs / "visible/val")
+
+
+def test_a_missing_partner_is_refused_before_anything_is_written(fusedet, run, pairs, tmp_path):
+    (shutil.copytree(pairs / "infrared/val", tmp_path / "ir") / "frame_00004.png").unlink()
+    with pytest.raises(ValueError, match="frame_00004.png: no thermal image"):
+        fusedet("predict", run, pairs / "visible/val", tmp_path / "ir", "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_two_videos(fusedet, run, tmp_path):
+    frames = [noise(45, 61, 4, seed=seed) for seed in range(3)]
+    colour = write_video(tmp_path / "a.mkv", [frame[..., :3].copy() for frame in frames], 25)
+    heat = write_video(tmp_path / "b.mkv", [frame[..., 3] * np.uint16(2) + 7000 for frame in frames], 25, "gray16le")
+    fusedet("predict", run, colour, heat, "--out", tmp_path, *FEW)
+    assert_coco_matches(tmp_path, 3, expected(run, torch.from_numpy(frames[2]).permute(2, 0, 1) / 255))
+    with av.open(str(tmp_path / "side_by_side.mp4")) as written:
+        assert (written.streams.video[0].guessed_rate, len(list(written.decode(video=0)))) == (25, 3)
+    with pytest.raises(ValueError, match="c.mp4: corrupt video"):
+        fusedet("predict", run, colour, write(tmp_path / "c.mp4", b"not a video"), "--out", tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("rate", "count", "partners", "told"),
+    [
+        (30, 6, [0, 1, 2, 3, 4, 5], ""),
+        (10, 2, [0, 0, 1, 1, 1, 1], "paired by time"),
+        (60, 12, [0, 2, 4, 6, 8, 10], "paired by time"),
+        (30, 5, [0, 1, 2, 3, 4], "b.mkv ends first"),
+        (30, 7, [0, 1, 2, 3, 4, 5], "a.mkv ends first"),
+    ],
+)
+def test_video_frames_are_paired_by_time(tmp_path, caplog, rate, count, partners, told):
+    colour = write_video(tmp_path / "a.mkv", [noise(8, 8, 3)] * 6, 30)
+    heat = write_video(tmp_path / "b.mkv", [np.full((4, 4), 20 * n, np.uint8) for n in range(count)], rate, "gray")
+    assert [round(float(image[3].mean()) * 255) for image in read_videos(colour, heat)] == [20 * n for n in partners]
+    assert len(caplog.records) == bool(told)
+    assert told in caplog.text
+
+
+def test_heat_maps_lie_over_the_unpadded_image(run):
+    def light_one_cell(_module, _inputs, fused):
+        lit = torch.zeros_like(fused)
+        lit[..., 8, 3] = 1
+        return lit
+
+    model = load_model(run)
+    model.fusions[2].register_forward_hook(light_one_cell)
+    heat = detect_with_heat_maps(model, torch.rand(4, 80, 120))[1]["stride 8, fused"]
+    assert heat.shape == (80, 120)
+    assert (heat == 1).nonzero().float().mean(dim=0).tolist() == [8 * 8 + 3.5, 3 * 8 + 3.5]
