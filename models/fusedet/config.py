@@ -22,6 +22,7 @@ class ModelConfig:
     short_side: int | None = None  # scale to this short side instead, with `size` as the long side's cap
     streams: int = 2
     backbone: str | None = None  # a timm model, in place of the family's own
+    width: float | None = None  # CMEE-Det's width multiple, in place of the named size's
     heads: int | None = None
     kv_stride: int = 1
     mean: tuple[float, ...] = (0.5,) * 5  # for R, G, B, thermal and event in [0, 1]
@@ -33,7 +34,7 @@ class ModelConfig:
     learn_mix: bool = True
     printed_eq3: bool = False
     dense_edge: bool = False
-    msffm_shortcut: bool = False
+    msffm_shortcut: bool = True
 
     def __post_init__(self) -> None:
         if not self.classes or len(set(self.classes)) < len(self.classes):
@@ -51,6 +52,8 @@ class ModelConfig:
         for option in ("heads", "kv_stride"):
             if getattr(self, option) is not None and getattr(self, option) < 1:
                 raise ValueError(f"{option} must be at least 1, got {getattr(self, option)}")
+        if self.width is not None and not (self.name.startswith("cmee") and 1 / 64 <= self.width <= 4):
+            raise ValueError(f"width is a cmee model's multiple, from 1/64 to 4; got {self.width} for {self.name}")
         if self.printed_eq3 and not self.efem:
             raise ValueError("printed_eq3 changes EFEM, which is switched off")
 

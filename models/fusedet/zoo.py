@@ -43,6 +43,14 @@ def family_of(name: str) -> str:
     return name.split("-")[0]
 
 
+def mit_model_of(first_width: int, depths: tuple[int, ...]) -> str:
+    """The name of the tri-modal model of this shape."""
+    for name, network in _NETWORKS.items():
+        if network.keywords.get("depths") == depths and network.keywords["widths"][0] == first_width:
+            return name
+    raise ValueError(f"no MiT from b0 to b5 starts {first_width} wide and has the depths {depths}")
+
+
 def model_config(name: str, **options: Any) -> ModelConfig:
     """Check the options, and fill in the model's defaults for those that are absent or None."""
     family = _FAMILY_DEFAULTS[family_of(name)]

@@ -32,6 +32,7 @@ def command(
     ] = None,
     modalities: Annotated[str | None, _model(help="Out of rgb,thermal,event. By default all the data's.")] = None,
     streams: Annotated[int | None, _model(help="2, or 3 to give thermal and event a stream each.")] = None,
+    width: Annotated[float | None, _model(help="A cmee model's width multiple; cmee-n's is 0.25.")] = None,
     heads: Annotated[int | None, _model(help="The fusions' attention heads.")] = None,
     kv_stride: Annotated[int | None, _model(help="Pool the fusions' keys and values, for large frames.")] = None,
     backbone: Annotated[str | None, _model(help="A timm model, such as cs3darknet_focus_m or pvt_v2_b1.")] = None,

@@ -18,6 +18,7 @@ STAGES = (2, 3, 4)
 class CMEEDetector(Detector):
     def __init__(self, config: ModelConfig, width: float, depth: float, pretrained: bool = False) -> None:
         super().__init__(config, score_threshold=0.001, nms_iou=0.6)
+        width = config.width or width
         if config.backbone:
             self.backbone = Encoder(config, partial(TimmStream, config.backbone, STAGES, pretrained), STAGES)
         else:

@@ -114,8 +114,8 @@ class Detector(nn.Module):
         sizes = [self.config.scaled_size(image.shape[1], image.shape[2]) for image in images]
         height, width = (padded(max(lengths)) for lengths in zip(*sizes))
         batch = self.mean.expand(len(images), -1, height, width).clone(memory_format=torch.contiguous_format)
-        for slot, image, size in zip(batch, images, sizes):
-            slot[:, : size[0], : size[1]] = resize(image, size, antialias=not self.config.short_side)
+        for index, (image, size) in enumerate(zip(images, sizes)):
+            batch[index, :, : size[0], : size[1]] = resize(image, size, antialias=not self.config.short_side)
         return batch, sizes
 
     def normalise(self, batch: Tensor) -> Tensor:

@@ -43,9 +43,9 @@ class RunFolder:
             raise FileExistsError(f"{self.path} holds a run already; give --resume, --overwrite or another --out")
         stored = self._stored_plan()
         changes = [
-            f"{key} was {stored['plan'].get(key)}, is now {value}"
-            for key, value in self.plan.items()
-            if stored["plan"].get(key) != value
+            f"{key} was {value}, is now {self.plan.get(key)}"
+            for key, value in stored["plan"].items()
+            if self.plan.get(key) != value
         ]
         if changes:
             raise ValueError(

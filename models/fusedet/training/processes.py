@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -66,11 +66,11 @@ def join_processes(device_name: str | None) -> Iterator[Processes]:
     if count == 1:
         yield Processes(device)
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
+    with ExitStack() as stack:
+        if not dist.is_initialized():  # else the group is the caller's, who may train more than once in it
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            stack.callback(dist.destroy_process_group)
         yield Processes(device, dist.get_rank(), count)
-    finally:
-        dist.destroy_process_group()
 
 
 def _usable_device(name: str) -> torch.device:
