@@ -50,6 +50,8 @@ def save_on_its_side(path):
         ("visible", "a.tiff", save_on_its_side),
         ("infrared", "a.png", np.dstack([HEAT] * 3)),
         ("infrared", "a.png", lambda path: Image.fromarray(HEAT).convert("P").save(path)),
+        ("infrared", "a.gif", HEAT),
+        ("infrared", "a.jp2", NARROW),
         ("infrared", "a.png", NARROW),
         ("infrared", "a.tiff", NARROW),
         ("infrared", "a.tiff", NARROW.astype(">u2")),

@@ -82,6 +82,23 @@ def test_one_coco_file_for_all_splits(tmp_path):
     assert_splits(tmp_path)
 
 
+def test_coco_boxes_drawn_on_a_smaller_thermal_image(tmp_path):
+    write(tmp_path / "rgb/a.png", rgb(0, (80, 96)))
+    write(tmp_path / "thermal/a.png", thermal())
+    content = coco("a")
+    content["images"][0] |= {"width": 40, "height": 32}
+    content["categories"][0]["name"] = " car "
+    write(tmp_path / "annotations.json", content)
+    assert_frame(open_dataset(tmp_path, "all"), 0, 0, "car", [20, 24, 60, 72])
+
+
+def test_npy_caches_beside_images_are_not_frames(tmp_path):
+    write_images(tmp_path, "{sensor}/{split}", ("images", "imagesIR"))
+    write_labels(tmp_path, "labels/{split}")
+    write(tmp_path / "images/train/a.npy", rgb())
+    assert_splits(tmp_path, classes=["person", "car"])
+
+
 def test_coco_image_that_is_missing_is_refused(tmp_path):
     write_images(tmp_path, "{sensor}/{split}")
     write(tmp_path / "annotations/train.json", coco(["a", "b", "gone"]))

@@ -109,6 +109,7 @@ def test_malformed_xml(tmp_path, content, cause):
         ('{"images": [\n', ": malformed JSON: Expecting value: line 2"),
         ([{"image_id": 1}], ": not COCO annotations"),
         ({"images": []}, ": not COCO annotations: the key 'categories' is missing"),
+        ({"categories": [{"id": 4, "name": None}]}, ": category 4 has no name"),
         (coco("abc", bbox=[1, 2, 3]), ", annotation 0 of a: bbox must be"),
         (coco("abc", category_id=9), ", annotation 0 of a: no category has id 9"),
         (coco("abc", image_id=9), ", annotation 0: no image has id 9"),

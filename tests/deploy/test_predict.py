@@ -10,7 +10,7 @@ from torchvision.ops import box_convert
 
 from fusedet import load_model, open_dataset
 from fusedet.data import open_splits, save_data_record
-from fusedet.deploy.heat_maps import detect_with_heat_maps
+from fusedet.deploy.heat_maps import fusion_heat_maps
 from fusedet.deploy.video import read_videos
 from tests.data.builders import noise, write
 
@@ -137,6 +137,6 @@ def test_heat_maps_lie_over_the_unpadded_image(run):
 
     model = load_model(run)
     model.fusions[2].register_forward_hook(light_one_cell)
-    heat = detect_with_heat_maps(model, torch.rand(4, 80, 120))[1]["stride 8, fused"]
+    heat = fusion_heat_maps(model, torch.rand(4, 80, 120))["stride 8, fused"]
     assert heat.shape == (80, 120)
     assert (heat == 1).nonzero().float().mean(dim=0).tolist() == [8 * 8 + 3.5, 3 * 8 + 3.5]

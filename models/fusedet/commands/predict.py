@@ -27,7 +27,7 @@ def command(
     nms_iou: NmsIou = None,
     max_detections: MaxDetections = 300,
     pictures: Annotated[bool, typer.Option(help="Draw the boxes on the sensors' frames, side by side.")] = True,
-    heat_maps: Annotated[bool, typer.Option("--heat-maps", help="Also show where the fused features respond.")] = False,
+    heat_maps: Annotated[bool, typer.Option("--heat-maps", help="Also show what the detections rest on.")] = False,
     split: Annotated[str, typer.Option(help="The split, where the source is a data set.")] = "val",
     size: Size = None,
     device: Device = None,

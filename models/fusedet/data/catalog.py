@@ -124,6 +124,10 @@ class Catalog:
             return self._coco(Path(label)).read(stem)
         return FILE_READERS[self.layout.reader](label)
 
+    def declared_size(self, entry: Entry) -> object:
+        """The size that a COCO file gives an image, which tells whose pixels its boxes are in. XML's is often wrong."""
+        return self._coco(Path(entry.label)).sizes[entry.stem] if entry.label and self.layout.reader == "coco" else None
+
     def _names_in_use(self) -> set[str]:
         """Over all splits, so that each gets the same class list."""
         names: set[str] = set()

@@ -1,7 +1,7 @@
 """Finding which layout a folder has, and where each split's files lie."""
 
+import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -54,29 +54,26 @@ class _Matcher:
 
     def __init__(self, root: Path, fold: int) -> None:
         self.root, self.fold = root, fold
-        self.listings: dict[Path, list[str]] = {}
+        self.listings: dict[tuple[Path, bool], list[str]] = {}
 
-    def children(self, folder: Path) -> list[str]:
-        if folder not in self.listings:
-            wanted = (e.name for e in entries(folder) if e.is_dir() or e.name.lower().endswith((".txt", ".json")))
-            self.listings[folder] = sorted(wanted) if folder.is_dir() else []
-        return self.listings[folder]
+    def children(self, folder: Path, *, files: bool = False) -> list[str]:
+        if (folder, files) not in self.listings:
+            readable = entries(folder) if folder == self.root or os.access(folder, os.R_OK) else ()
+            self.listings[folder, files] = sorted(entry.name for entry in readable if entry.is_dir() != files)
+        return self.listings[folder, files]
 
-    def match(self, template: str, sensor: str = "") -> Iterator[tuple[str, Path]]:
+    def match(self, template: str, sensor: str = "") -> list[tuple[str, Path]]:
         """Each (split, path) that fits the template."""
         paths: list[tuple[str | None, Path]] = [(None, self.root)]
         for part in template.replace("{sensor}", f"(?:{sensor})").replace("{fold}", f"{self.fold:02d}").split("/"):
-            deeper = []
-            for split, folder in paths:
+            parents, paths = paths, []
+            for split, folder in parents:
                 name = "(?P<split>.*?)" if split is None else re.escape(split)
                 pattern = re.compile(part.replace("{split}", name), re.IGNORECASE)
-                matches = filter(None, map(pattern.fullmatch, self.children(folder)))
-                deeper += [(match.groupdict().get("split", split), folder / match.string) for match in matches]
-            wants_file = part.endswith((".txt", ".json"))
-            paths = [(split, path) for split, path in deeper if wants_file or not path.name.lower().endswith(".txt")]
-        for split, path in paths:
-            if path.is_file() == wants_file:
-                yield UNSPLIT if split is None else split_called(split), path
+                children = self.children(folder, files=part.endswith((".txt", ".json")))
+                matches = filter(None, map(pattern.fullmatch, children))
+                paths += [(match.groupdict().get("split", split), folder / match.string) for match in matches]
+        return [(UNSPLIT if split is None else split_called(split), path) for split, path in paths]
 
     def images(self, layout: Layout) -> dict[str, dict[str, tuple[Path, ...]]]:
         """By split and sensor, the image folders of the first template that has both sensors."""
@@ -151,7 +148,7 @@ def find_layout(root: Path, options: DataOptions) -> Found:
                 "Annotations/, either beside the images, and COCO JSON in annotations/<split>.json"
             )
         folders = (matcher.root / name for matcher in level for name in matcher.children(matcher.root))
-        level = [_Matcher(folder, options.fold) for folder in folders if folder.is_dir()]
+        level = [_Matcher(folder, options.fold) for folder in folders if os.access(folder, os.R_OK)]
     raise ValueError(
         f"{root}: no known layout. Expected an RGB and a thermal folder with images, such as visible/train, "
         "infrared/train and labels/train, or five-channel frames in images/*.npy"

@@ -7,7 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 IMAGE_EXTENSIONS = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+    {
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".png",
+        ".bmp",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".avif",
+        ".gif",
+        ".jp2",
+        ".pgm",
+        ".ppm",
+    }
 )
 _LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini", "icon\r"})
 

@@ -11,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
+from fusedet.data.files import IMAGE_EXTENSIONS
 from fusedet.data.limits import MAX_PIXELS, check_image_size
 from fusedet.data.thermal import to_unit_range
 
 MODALITIES = ("rgb", "thermal", "event")
 CHANNELS = {"rgb": slice(0, 3), "thermal": slice(3, 4), "event": slice(4, 5)}
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")
+_FORMATS = tuple({name for ending, name in Image.registered_extensions().items() if ending in IMAGE_EXTENSIONS})
 _END_OF_JPEG = b"\xff\xd9"
 
 
@@ -50,7 +51,9 @@ def probe_image(path: str | Path, *, mend: bool = False) -> Probe:
     """Check that a file decodes, at the least cost: a JPEG at an eighth of its size, a PNG by its checksums."""
     with _opened(path, mend=mend) as image:
         size = image.size
-        if "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
+        # A TIFF's size is upright already, and searching a PNG for EXIF would decode it.
+        may_be_turned = "exif" in image.info or image.format not in ("PNG", "TIFF")
+        if may_be_turned and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8):
             size = size[::-1]
         if image.format == "PNG":
             image.verify()

@@ -37,7 +37,8 @@ def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
     borders = layout.borders.get(frame.size, 0), layout.borders.get(heat.size, 0)
     width, height = (side - 2 * borders[0] for side in frame.size)
 
-    drawn_size, border = (heat.size, borders[1]) if entry.drawn_on == "thermal" else (frame.size, borders[0])
+    on_thermal = entry.drawn_on == "thermal" or catalog.declared_size(entry) == heat.size
+    drawn_size, border = (heat.size, borders[1]) if on_thermal else (frame.size, borders[0])
     drawn_width, drawn_height = (1, 1) if layout.reader == "yolo" else (side - 2 * border for side in drawn_size)
     objects: list[tuple[float, ...]] = []
     crowds: list[tuple[float, ...]] = []

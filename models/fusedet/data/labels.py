@@ -130,6 +130,12 @@ def listed_stem(text: str) -> str:
     return stem if extension in IMAGE_EXTENSIONS | {".npy", ".xml", ".txt"} else split_name(name + ".")[0]
 
 
+def _category_name(category: dict[str, Any], path: Path) -> str:
+    if category["name"] is None or not (name := " ".join(str(category["name"]).split())):
+        raise ValueError(f"{path}: category {category['id']} has no name")
+    return name
+
+
 class CocoFile:
     """A COCO annotation file: its classes in order of id, and each image's boxes by stem."""
 
@@ -137,10 +143,10 @@ class CocoFile:
         self.path = path
         try:
             content = json.loads(read_text(path))
-            self.names = {
-                item["id"]: str(item["name"]) for item in sorted(content["categories"], key=lambda c: c["id"])
-            }
+            categories = sorted(content["categories"], key=lambda item: item["id"])
+            self.names = {item["id"]: _category_name(item, path) for item in categories}
             stems = {item["id"]: listed_stem(item["file_name"]) for item in content["images"]}
+            self.sizes = {stems[item["id"]]: (item.get("width"), item.get("height")) for item in content["images"]}
             self.annotations: dict[str, list[dict[str, Any]]] = {stem: [] for stem in stems.values()}
             if len(self.annotations) < len(content["images"]):
                 raise ValueError(f"{path}: two of its images share an id or a stem")

@@ -124,14 +124,6 @@ LAYOUTS = (
         sensors={"rgb": "Vis", "thermal": "Ir"},
         classes=("People", "Car", "Bus", "Motorcycle", "Lamp", "Truck"),
     ),
-    Layout(
-        "trimodal",
-        "yolo",
-        images=("images/{split}", "{split}/images", "images"),
-        labels=("labels/{split}", "{split}/labels", "labels"),
-        stacked=True,
-        classes=("vehicle",),
-    ),
     Layout("voc", "voc", _label_folders("Annotations?")),  # LLVIP and RTDOD
     YOLO,
     Layout("voc", "voc", _label_folders("labels")),
@@ -151,5 +143,14 @@ LAYOUTS = (
             f"annotations?/{_ONLY_COCO_FILE}",
             _ONLY_COCO_FILE,
         ),
+    ),
+    # Last, since YOLO trainers leave `.npy` caches beside images.
+    Layout(
+        "trimodal",
+        "yolo",
+        images=("images/{split}", "{split}/images", "images"),
+        labels=("labels/{split}", "{split}/labels", "labels"),
+        stacked=True,
+        classes=("vehicle",),
     ),
 )

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import track
 from torchvision.ops import box_convert
 
-from fusedet.deploy.heat_maps import detect_with_heat_maps
+from fusedet.deploy.heat_maps import fusion_heat_maps
 from fusedet.deploy.sources import Shot, Source
 from fusedet.deploy.video import VideoWriter
 from fusedet.drawing import heat_map_sheet, side_by_side
@@ -72,10 +72,8 @@ def _detect(model: Detector, shot: Shot, heat_map_path: Path | None) -> Detectio
     """Detections in the pixels of the file, border and all."""
     image = F.pad(shot.image, [-shot.border] * 4)
     if heat_map_path:
-        found, heat_maps = detect_with_heat_maps(model, image)
-        heat_map_sheet(image, heat_maps).save(heat_map_path, quality=90)
-    else:
-        [found] = detect(model, [image])
+        heat_map_sheet(image, fusion_heat_maps(model, image)).save(heat_map_path, quality=90)
+    [found] = detect(model, [image])
     return found | {"boxes": found["boxes"] + shot.border}
 
 
