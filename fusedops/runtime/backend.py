@@ -14,6 +14,9 @@ from fusedops.runtime import configs, hardware
 BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
+# Addresses are 64-bit, but indices within a sample, rounded up to whole tiles, are 32-bit.
+MAX_SAMPLE_ELEMENTS = 2**30
+
 
 class _Scope(threading.local):
     """A thread's innermost `use_backend`. torch.compile can guard on this, but not on a ContextVar."""
@@ -67,18 +70,18 @@ def is_exporting() -> bool:
     return torch.jit.is_tracing() or _is_torch_export() or (torch.compiler.is_compiling() and _is_onnx_export())
 
 
-@torch.compiler.assume_constant_result
+@hardware.constant_while_compiling
 def _is_torch_export() -> bool:
     # The flag itself, since some versions of torch.compile answer True to `torch.compiler.is_exporting()`.
     return getattr(torch.compiler, "_is_exporting_flag", False)
 
 
-@torch.compiler.assume_constant_result
+@hardware.constant_while_compiling
 def _is_onnx_export() -> bool:
     return torch.onnx.is_in_onnx_export()
 
 
-@torch.compiler.assume_constant_result
+@hardware.constant_while_compiling
 def _explain_once(message: str) -> None:
     if message not in _explained:
         _explained.add(message)
@@ -94,6 +97,8 @@ def runs_kernels(op: str, x: Tensor, limit: str | None = None) -> bool:
         return False
     if x.dtype not in KERNEL_DTYPES:
         limit = f"the kernels take float32, float16 and bfloat16, got {x.dtype}"
+    elif x.shape[1] * x.shape[2] * x.shape[3] > MAX_SAMPLE_ELEMENTS:
+        limit = "the kernels take at most 2**30 elements in one sample of the batch"
     if backend == "triton":
         if reason := limit or hardware.why_kernels_cannot_run(x.device):
             raise RuntimeError(f"{op} can't run on the triton backend: {reason}")

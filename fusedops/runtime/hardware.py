@@ -3,6 +3,8 @@
 import functools
 import os
 import shutil
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -10,6 +12,14 @@ OLDEST_TRITON = (3, 6)
 
 # Set while kernels are compiled for a card that isn't there.
 assumed_architecture: str | None = None
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def constant_while_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler, and Triton with it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 @functools.cache
@@ -42,7 +52,7 @@ def _architecture(device: torch.device) -> str:
     return card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
 
 
-@torch.compiler.assume_constant_result
+@constant_while_compiling
 def why_kernels_cannot_run(device: torch.device) -> str | None:
     return _why_kernels_cannot_run(device.type)
 
@@ -63,7 +73,7 @@ def _why_kernels_cannot_run(device_type: str) -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
+@constant_while_compiling
 def why_kernels_do_not_suit(device: torch.device) -> str | None:
     """Why `auto` should pass over the kernels on this GPU, even if they could run."""
     if reason := _why_kernels_cannot_run(device.type):

@@ -1,0 +1,41 @@
+"""The dynamic convolution's launches: the banded kernels where they apply, else the marching ones."""
+
+import torch
+from torch import Tensor
+
+from fusedops.dynamic_conv import banded, marching
+from fusedops.dynamic_conv.pooling import pool
+from fusedops.dynamic_conv.taps import tap_plan
+
+
+def forward(outputs: list[Tensor], x: Tensor, kernel: Tensor | None, dilations: list[int], scale: float) -> None:
+    out, pooled = outputs
+    if kernel is None:
+        pool(x, pooled)
+        kernel = pooled
+    plan = tap_plan(kernel.shape[-1], tuple(dilations))
+    design = banded if banded.suits(plan, x, out) else marching
+    design.convolve(x, out, kernel.contiguous(), None, plan, scale)
+
+
+def backward(
+    outputs: list[Tensor | None],
+    grad: Tensor,
+    x: Tensor,
+    kernel: Tensor,
+    pooled: bool,
+    dilations: list[int],
+    scale: float,
+    needs: list[bool],
+) -> None:
+    grad_x, grad_kernel = outputs
+    if pooled:
+        grad_kernel = torch.empty_like(kernel)
+    if grad_kernel is not None:
+        plan = tap_plan(kernel.shape[-1], tuple(dilations))
+        design = banded if banded.suits(plan, x, grad) else marching
+        design.kernel_gradient(grad, x, grad_kernel, plan, scale)
+    if grad_x is not None:
+        plan = tap_plan(kernel.shape[-1], tuple(dilations), transposed=True)
+        design = banded if banded.suits(plan, grad, grad_x) else marching
+        design.convolve(grad, grad_x, kernel.contiguous(), grad_kernel if pooled else None, plan, scale)

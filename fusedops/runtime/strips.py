@@ -1,0 +1,277 @@
+"""The frame that every stencil kernel runs in.
+
+Triton can't shift a tile by a pixel without going through shared memory, so the stencils don't use tiles. A *lane*
+is a strip of a few columns in one plane, walked down a band of rows. Each column is a separate vector over the
+lanes, so a pixel's neighbours are other registers of the same thread, and each input row is loaded once per strip.
+
+The layout decides only how lanes are numbered: channels first for a channels-last map, so that a warp reads
+adjacent channels, and strips first for a contiguous one, where each thread reads its columns as one vector.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.runtime import configs
+from fusedops.runtime.launch import ceil_div, launch
+from fusedops.runtime.layout import is_channels_last
+
+# Twice an H100's multiprocessors. Bands are shortened until there are this many programs.
+ENOUGH_PROGRAMS = 264
+SHORTEST_BAND = 4
+
+# Sizes that change with the image are run-time values, so that a new size compiles nothing.
+stencil_kernel = triton.jit(do_not_specialize=["height", "width", "rows"])
+
+
+class MapView(NamedTuple):
+    pointer: Any
+    batch: Any
+    channel: Any
+    row: Any
+    column: Any  # Compile-time, so that neighbours are constant offsets from one address.
+    align: Any  # Compile-time: this many adjacent columns can be moved as one vector.
+
+
+def map_view(x: Tensor | None) -> MapView | None:
+    if x is None:
+        return None
+    batch, channel, row, column = x.stride()
+    align = math.gcd(8, x.shape[3], batch, channel, row) if column == 1 and x.storage_offset() % 8 == 0 else 1
+    return MapView(x, batch, channel, row, tl.constexpr(column), tl.constexpr(align))
+
+
+class Strips:
+    """How the maps shaped like x are divided among the lanes of the kernel `name`."""
+
+    def __init__(self, name: str, x: Tensor, narrow: bool = False) -> None:
+        """`narrow` asks for the least registers: one column of one channel for each thread."""
+        config = configs.config(configs.map_key(name, x), x)
+        self.x, self.channels_last = x, is_channels_last(x)
+        batch, channels, height, width = x.shape
+        columns = 1 if narrow else config["columns"]
+        # Only if Triton can tell that a thread's channels are adjacent do they share one address and mask.
+        per_thread = config.get("channels", 1) if channels % 16 == 0 and not narrow else 1
+        block = 32 * config["warps"] * per_thread
+
+        bands = ceil_div(height, config["rows"])
+        band_lanes = channels * ceil_div(width, columns)
+        while batch * ceil_div(bands * band_lanes, block) < ENOUGH_PROGRAMS and height >= 2 * bands * SHORTEST_BAND:
+            bands *= 2
+        self.rows = ceil_div(height, bands)
+        self.lanes = ceil_div(height, self.rows) * band_lanes
+        self.programs = batch * ceil_div(self.lanes, block)
+        self.options = {
+            "LANES": block,
+            "COLUMNS": columns,
+            "CHANNELS_LAST": self.channels_last,
+            "UNROLL": 1 if narrow else config["unroll"],
+            "num_warps": config["warps"],
+        }
+
+    def launch(self, kernel: Any, *args: Any, **options: Any) -> None:
+        launch(kernel, self.programs, self.x.device, *args, *self.x.shape[1:], self.rows, **self.options, **options)
+
+    def partial_sums(self, count: int) -> Tensor:
+        """Room for `count` sums from every lane, as (B, lanes of a plane, C, count). See `store_sums`."""
+        batch, channels = self.x.shape[:2]
+        per_plane = self.lanes // channels
+        strides = (channels, 1) if self.channels_last else (1, per_plane)
+        return torch.empty_strided(
+            (batch, per_plane, channels, count),
+            (count * self.lanes, *strides, self.lanes),
+            dtype=torch.float32,
+            device=self.x.device,
+        )
+
+
+class Lanes(NamedTuple):
+    batch: Any
+    index: Any
+    count: Any
+    channel: Any
+    first_row: Any
+    end_row: Any
+    first_column: Any
+    inside: Any  # For each column of the strip and its halo, whether it is in the map.
+
+
+@triton.jit
+def find_lanes(
+    channels,
+    height,
+    width,
+    rows,
+    HALO: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+):
+    strips = (width + COLUMNS - 1) // COLUMNS
+    per_plane = strips * ((height + rows - 1) // rows)
+    count = per_plane * channels
+    blocks = (count + LANES - 1) // LANES
+    index = tl.program_id(0) % blocks * LANES + tl.arange(0, LANES)
+    if CHANNELS_LAST:
+        channel, place = index % channels, index // channels
+    else:
+        channel, place = index // per_plane % channels, index % per_plane
+    first_row = place // strips * rows
+    first_column = place % strips * COLUMNS
+    # Lanes past the last are given a map of no width.
+    limit = tl.where(index < count, width, 0).to(tl.uint32)
+    inside = ()
+    for j in tl.static_range(-HALO, COLUMNS + HALO):
+        inside += ((first_column + j).to(tl.uint32) < limit,)
+    batch = (tl.program_id(0) // blocks).to(tl.int64)
+    return Lanes(batch, index, count, channel, first_row, tl.minimum(first_row + rows, height), first_column, inside)
+
+
+@triton.jit
+def strip_start(view, lanes):
+    """Each lane's offset of the first pixel it owns."""
+    offsets = (
+        lanes.batch * view.batch + lanes.channel.to(tl.int64) * view.channel + lanes.first_row.to(tl.int64) * view.row
+    )
+    if view.align > 1:
+        offsets = offsets // view.align * view.align
+    return view.pointer + (offsets + lanes.first_column.to(tl.int64) * view.column)
+
+
+@triton.constexpr_function
+def _vectors(halo, columns, align):
+    """A row of a strip and its halo as (first column, length) of aligned vectors."""
+    inner = math.gcd(columns, align)
+    outer = math.gcd(inner, halo)
+    return (
+        *((start, outer) for start in range(-halo, 0, outer)),
+        *((start, inner) for start in range(0, columns, inner)),
+        *((start, outer) for start in range(columns, columns + halo, outer)),
+    )
+
+
+@triton.constexpr_function
+def _log2(count):
+    return count.bit_length() - 1
+
+
+@triton.jit
+def load_row(view, start, step, lanes, wanted, HALO: tl.constexpr, COLUMNS: tl.constexpr):
+    """The row `step` below `start`, from HALO columns left of the strip to HALO right of it, in float32.
+
+    It is zero outside the map and in lanes where it isn't `wanted`.
+    """
+    vectors: tl.constexpr = _vectors(HALO, COLUMNS, view.align)
+    known: tl.constexpr = (len(lanes.inside) - COLUMNS) // 2
+    pointers = start + tl.cast(step, tl.int64) * (view.row // view.align * view.align)
+    values = ()
+    for v in tl.static_range(len(vectors)):
+        mask = wanted & lanes.inside[known + vectors[v][0]]
+        first = pointers + vectors[v][0] * view.column
+        if vectors[v][1] == 1:
+            values += (tl.load(first, mask, 0.0).to(tl.float32),)
+        else:
+            parts = (tl.load(first[:, None] + tl.arange(0, vectors[v][1]), mask[:, None], 0.0).to(tl.float32),)
+            for level in tl.static_range(_log2(vectors[v][1])):
+                evens, odds = (), ()
+                for p in tl.static_range(len(parts)):
+                    even, odd = tl.split(tl.reshape(parts[p], (mask.shape[0], vectors[v][1] >> level + 1, 2)))
+                    evens += (even,)
+                    odds += (odd,)
+                parts = evens + odds
+            for p in tl.static_range(len(parts)):
+                values += (tl.reshape(parts[p], mask.shape),)
+    return values
+
+
+@triton.jit
+def store_row(view, start, step, lanes, values):
+    """Write a strip's columns to the row `step` below `start`, if the lane owns it."""
+    vectors: tl.constexpr = _vectors(0, len(values), view.align)
+    known: tl.constexpr = (len(lanes.inside) - len(values)) // 2
+    pointers = start + tl.cast(step, tl.int64) * (view.row // view.align * view.align)
+    owned = tl.cast(step, tl.uint32) < (lanes.end_row - lanes.first_row).to(tl.uint32)
+    for v in tl.static_range(len(vectors)):
+        mask = owned & lanes.inside[known + vectors[v][0]]
+        first = pointers + vectors[v][0] * view.column
+        if vectors[v][1] == 1:
+            tl.store(first, values[v], mask)
+        else:
+            parts = values[vectors[v][0] : vectors[v][0] + vectors[v][1]]
+            for level in tl.static_range(_log2(vectors[v][1])):
+                joined = ()
+                for p in tl.static_range(len(parts) // 2):
+                    joined += (tl.join(parts[p], parts[p + len(parts) // 2]),)
+                parts = joined
+            vector = tl.reshape(parts[0], (mask.shape[0], vectors[v][1]))
+            tl.store(first[:, None] + tl.arange(0, vectors[v][1]), vector, mask[:, None])
+
+
+@triton.jit
+def store_sums(partials, lanes, sums):
+    for index in tl.static_range(len(sums)):
+        tl.store(
+            partials + (lanes.batch * len(sums) + index) * lanes.count + lanes.index,
+            sums[index],
+            lanes.index < lanes.count,
+        )
+
+
+@triton.jit
+def load_taps(weight, lanes, COUNT: tl.constexpr):
+    """Each lane's COUNT entries of a contiguous (C, COUNT) parameter, in float32."""
+    taps = ()
+    for index in tl.static_range(COUNT):
+        taps += (tl.load(weight + lanes.channel * COUNT + index).to(tl.float32),)
+    return taps
+
+
+@triton.jit
+def filled(lanes, value, COUNT: tl.constexpr):
+    """A row of COUNT columns that all hold `value`."""
+    column = tl.zeros(lanes.index.shape, tl.float32) + value
+    columns = ()
+    for _ in tl.static_range(COUNT):
+        columns += (column,)
+    return columns
+
+
+@triton.jit
+def convolve_row(row, taps, older, newer, bias):
+    """Feed one row to a 3x3 cross-correlation: returns the row above it, finished, and the two sums still open."""
+    finished, next_older, next_newer = (), (), ()
+    for j in tl.static_range(len(row) - 2):
+        bottom, middle, top = older[j], newer[j], bias
+        for k in tl.static_range(3):
+            bottom = tl.fma(row[j + k], taps[6 + k], bottom)
+            middle = tl.fma(row[j + k], taps[3 + k], middle)
+            top = tl.fma(row[j + k], taps[k], top)
+        finished += (bottom,)
+        next_older += (middle,)
+        next_newer += (top,)
+    return finished, next_older, next_newer
+
+
+@triton.jit
+def flipped(taps):
+    """The taps that turn a cross-correlation into its transpose."""
+    reverse = ()
+    for index in tl.static_range(len(taps)):
+        reverse += (taps[len(taps) - 1 - index],)
+    return reverse
+
+
+@triton.jit
+def add_tap_gradients(sums, centre, window, HALO: tl.constexpr):
+    """sums[3 * i + k] += centre[j] * window[i][j + k - 1], where the window's three rows have HALO more columns."""
+    updated = ()
+    for index in tl.static_range(9):
+        total = sums[index]
+        for j in tl.static_range(len(centre)):
+            total = tl.fma(centre[j], window[index // 3][HALO + j + index % 3 - 1], total)
+        updated += (total,)
+    return updated

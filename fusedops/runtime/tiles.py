@@ -1,0 +1,102 @@
+"""The frame of the kernels that treat a map as channels x pixels. Triton lays threads along the contiguous axis."""
+
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusedops.runtime import configs
+from fusedops.runtime.launch import ceil_div, launch, next_power_of_2
+
+tile_kernel = triton.jit(do_not_specialize=["pixels", "width"])
+
+
+class PixelView(NamedTuple):
+    pointer: Any
+    batch: Any
+    channel: Any
+    row: Any  # None if the rows follow on from each other.
+    pixel: Any  # Compile-time.
+    align: Any  # Compile-time: this many adjacent pixels can be moved as one vector.
+
+
+def pixel_view(x: Tensor | None) -> PixelView | None:
+    if x is None:
+        return None
+    batch, channel, row, column = x.stride()
+    height, width = x.shape[2:]
+    flat = height == 1 or row == width * column
+    align = math.gcd(8, height * width, batch, channel) if flat and column == 1 else 1
+    return PixelView(x, batch, channel, None if flat else row, tl.constexpr(column), tl.constexpr(align))
+
+
+class Tiles:
+    """How the maps shaped like x are divided among the programs of the kernel `name`."""
+
+    def __init__(self, name: str, x: Tensor, repeats: int = 1) -> None:
+        """Each program takes `repeats` tiles in a row along the pixels."""
+        config = configs.config(configs.map_key(name, x), x)
+        self.x = x
+        batch, channels, height, width = x.shape
+        tile_channels = min(config["channels"], next_power_of_2(channels))
+        tile_pixels = config["channels"] * config["pixels"] // tile_channels
+        self.across_channels = ceil_div(channels, tile_channels)
+        self.across_pixels = ceil_div(height * width, tile_pixels * repeats)
+        self.programs = batch * self.across_channels * self.across_pixels
+        self.options = {"CHANNELS": tile_channels, "PIXELS": tile_pixels, "num_warps": config["warps"]}
+
+    def launch(self, kernel: Any, *args: Any, **options: Any) -> None:
+        _, channels, height, width = self.x.shape
+        launch(kernel, self.programs, self.x.device, *args, channels, height * width, width, **self.options, **options)
+
+
+class Tile(NamedTuple):
+    batch: Any
+    channel_block: Any
+    pixel_block: Any
+    channel: Any
+    pixel: Any
+    channels: Any
+    pixels: Any
+    width: Any
+
+
+@triton.jit
+def find_tile(channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr, REPEATS: tl.constexpr = 1):
+    across_channels = (channels + CHANNELS - 1) // CHANNELS
+    across_pixels = (pixels + PIXELS * REPEATS - 1) // (PIXELS * REPEATS)
+    program = tl.program_id(0)
+    channel_block, pixel_block = program % across_channels, program // across_channels % across_pixels
+    batch = (program // across_channels // across_pixels).to(tl.int64)
+    channel = channel_block * CHANNELS + tl.arange(0, CHANNELS)
+    pixel = pixel_block * (PIXELS * REPEATS) + tl.arange(0, PIXELS)
+    return Tile(batch, channel_block, pixel_block, channel, pixel, channels, pixels, width)
+
+
+@triton.jit
+def _address(view, tile, pixel):
+    planes = tile.batch * view.batch + tile.channel.to(tl.int64) * view.channel
+    if view.align > 1:
+        planes = planes // view.align * view.align
+    if view.row is None:
+        within = pixel.to(tl.int64) * view.pixel
+    else:
+        within = (pixel // tile.width).to(tl.int64) * view.row + (pixel % tile.width).to(tl.int64) * view.pixel
+    mask = (tile.channel < tile.channels)[:, None] & (pixel < tile.pixels // view.align * view.align)[None, :]
+    return view.pointer + planes[:, None] + within[None, :], mask
+
+
+@triton.jit
+def load_tile(view, tile, skip=0):
+    """The tile `skip` pixels further on, in float32, with zeros outside the map."""
+    pointers, mask = _address(view, tile, tile.pixel + skip)
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_tile(view, tile, values):
+    if view is not None:
+        pointers, mask = _address(view, tile, tile.pixel)
+        tl.store(pointers, values, mask)

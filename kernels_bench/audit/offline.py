@@ -1,0 +1,99 @@
+"""Drives the real launchers on meta tensors, and compiles what they launch for cards that aren't there."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+
+import fusedops
+from fusedops.runtime import hardware, launch
+
+# Shared memory that one program may use, in bytes.
+SHARED_MEMORY = {
+    "sm_80": 166_912,
+    "sm_86": 101_376,
+    "sm_90": 232_448,
+    "sm_100": 232_448,
+    "sm_120": 101_376,
+    "gfx942": 65_536,
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    programs: int
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.kernel.__name__
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.kernel.arg_names, self.args)) | self.options
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        found: list[Tensor] = []
+        launch.map_tensors(found.append, self.args)
+        return found
+
+
+class _RunLaunchers(TorchDispatchMode):
+    """Meta tensors would reach an op's fake; this sends them to its real implementation."""
+
+    def __init__(self, on_call: Callable[..., None] | None) -> None:
+        super().__init__()
+        self.on_call = on_call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "fusedops":
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+        result = func(*args, **(kwargs or {}))
+        if self.on_call is not None:
+            self.on_call(func, args, kwargs or {}, result)
+        return result
+
+
+@contextmanager
+def recording(architecture: str, on_call: Callable[..., None] | None = None) -> Iterator[list[Launch]]:
+    """Collect the kernel launches made on meta tensors; `on_call` sees every PyTorch call beside them."""
+    launches: list[Launch] = []
+    launch.interceptor = lambda *details: launches.append(Launch(*details))
+    hardware.assumed_architecture = architecture
+    try:
+        with fusedops.use_backend("triton"), _RunLaunchers(on_call):
+            yield launches
+    finally:
+        launch.interceptor = hardware.assumed_architecture = None
+
+
+@dataclass
+class _AbsentCard:
+    architecture: str
+
+    def get_current_device(self) -> str:
+        return self.architecture  # Triton keys its caches by this.
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        if self.architecture.startswith("sm_"):
+            return GPUTarget("cuda", int(self.architecture[3:]), 32)
+        return GPUTarget("hip", self.architecture, 64)
+
+
+def compile_for(architecture: str, call: Launch) -> Any:
+    """The kernel, specialised as in the real launch. This process can launch nothing afterwards."""
+    triton.runtime.driver.set_active(_AbsentCard(architecture))
+    return call.kernel.run(*call.args, grid=(call.programs,), warmup=True, **call.options)
