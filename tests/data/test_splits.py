@@ -5,7 +5,7 @@ import pytest
 
 from fusedet.data import open_dataset, open_splits, save_data_record
 from fusedet.data.holdout import held_out_stems
-from fusedet.data.record import open_as_trained
+from fusedet.data.record import open_as_trained, warn_if_trained_on
 from tests.data.builders import YOLO_BOX, rgb, thermal, write, yolo_set
 
 
@@ -54,6 +54,15 @@ def test_the_record_gives_the_runs_own_frames_after_the_set_grows_and_moves(tmp_
     moved = unsplit_set(tmp_path / "data", range(10, 20)).rename(tmp_path / "moved")
     reopened = open_as_trained(tmp_path, moved, "val", {})
     assert (reopened.stems, reopened.classes) == (["7", "8", "9"], ["drone"])
+
+
+def test_frames_that_the_run_trained_on_are_pointed_out(tmp_path, caplog):
+    train, val = open_splits(yolo_set(tmp_path / "first"))
+    save_data_record(tmp_path, train, val)
+    warn_if_trained_on(tmp_path, val)
+    assert not caplog.text
+    warn_if_trained_on(tmp_path, open_dataset(yolo_set(tmp_path / "second", {"val": "ce"}), "val"))
+    assert "1 of these frames have the stems of frames the run trained on: c" in caplog.text
 
 
 def test_training_frames_without_any_box_are_refused(tmp_path):

@@ -99,6 +99,14 @@ def test_a_missing_partner_is_refused_before_anything_is_written(fusedet, run, p
     assert not (tmp_path / "out").exists()
 
 
+def test_swapped_sensors_are_pointed_out(fusedet, run, pairs, tmp_path, caplog):
+    files = [pairs / sensor / "val/frame_00004.png" for sensor in ("visible", "infrared")]
+    fusedet("predict", run, *files, "--out", tmp_path / "right", *FEW)
+    assert not caplog.text
+    fusedet("predict", run, *files[::-1], "--out", tmp_path / "swapped", *FEW)
+    assert "is RGB given first" in caplog.text
+
+
 def test_two_videos(fusedet, run, tmp_path):
     frames = [noise(45, 61, 4, seed=seed) for seed in range(3)]
     colour = write_video(tmp_path / "a.mkv", [frame[..., :3].copy() for frame in frames], 25)

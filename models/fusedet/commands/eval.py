@@ -40,7 +40,7 @@ def command(
     from dataclasses import asdict
 
     from fusedet import eval_report
-    from fusedet.data.record import open_as_trained
+    from fusedet.data.record import open_as_trained, warn_if_trained_on
     from fusedet.evaluation import evaluate
     from fusedet.outputs import claim, run_folder, unused
 
@@ -51,6 +51,7 @@ def command(
         dataset = dataset.subset(stem for stem in dataset.stems if fnmatchcase(stem, stems))
         if not dataset.frames:
             raise ValueError(f"no stem fits {stems!r}; they look like {example!r}")
+    warn_if_trained_on(run, dataset)
     shown_split = split if dataset.held_out else dataset.split
     out = out or unused(run_folder(run) / f"eval-{shown_split}")
     if out.suffix.lower() == ".json":

@@ -74,6 +74,15 @@ def _catalog_as_trained(record: dict[str, Any], path: Path, given: dict[str, Any
     return Catalog(path, inherit_options(record, given, names))
 
 
+def warn_if_trained_on(run: Path, dataset: PairedDataset) -> None:
+    """A copy of the set that is split another way would flatter the model."""
+    record = load_data_record(run)
+    trained = set(record.get("train", ()))
+    # Where train and val share stems, as in sets that number each split from 1, stems tell nothing.
+    if trained.isdisjoint(record.get("val", ())) and (seen := sorted(trained.intersection(dataset.stems))):
+        log.warning("%d of these frames have the stems of frames the run trained on: %s", len(seen), some_of(seen))
+
+
 def open_as_trained(run: Path, path: Path, split: str, given: dict[str, Any]) -> PairedDataset:
     """Open a split with a run's data options. Where training held frames out, "val" is exactly those."""
     record, side = load_data_record(run), split_called(split)

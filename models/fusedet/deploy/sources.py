@@ -10,11 +10,12 @@ import torch
 
 from fusedet.data.dataset import Frame, read_frame
 from fusedet.data.files import IMAGE_EXTENSIONS, holds, split_name
+from fusedet.data.images import read_pixels
 from fusedet.data.index import probe_pair
 from fusedet.data.layouts import LAYOUTS
 from fusedet.data.options import DataOptions
 from fusedet.data.pairing import Listing, files_in, pairing_fault
-from fusedet.data.problems import FAULT, Problem, announce
+from fusedet.data.problems import FAULT, Problem, announce, log
 from fusedet.data.record import inherit_options, load_data_record, open_as_trained
 from fusedet.deploy.video import VIDEO_EXTENSIONS, frame_rate, read_videos
 
@@ -54,6 +55,16 @@ def _shots(frames: Sequence[Frame], options: DataOptions) -> Iterator[Shot]:
         yield Shot(frame.stem, Path(frame.rgb).name, image, frame.borders[0] or _blank_border(image))
 
 
+def _is_grey(path: str, frame: Frame) -> bool:
+    pixels = read_pixels(path, "RGB", mend=frame.truncated)
+    return bool((pixels == pixels[..., :1]).all())
+
+
+def _warn_if_swapped(frame: Frame) -> None:
+    if frame.rgb != frame.thermal and _is_grey(frame.rgb, frame) and not _is_grey(frame.thermal, frame):
+        log.warning("%s is grey and %s is in colour: is RGB given first, and thermal second?", frame.rgb, frame.thermal)
+
+
 def _checked(pairs: Iterable[tuple[str, str, str]], problems: list[Problem], options: DataOptions) -> Source:
     frames = []
     for pair in pairs:
@@ -67,6 +78,7 @@ def _checked(pairs: Iterable[tuple[str, str, str]], problems: list[Problem], opt
     announce(problems, skip_bad=options.skip_bad)
     if not frames:
         raise ValueError("no usable frame to predict on")
+    _warn_if_swapped(frames[0])
     return Source(_shots(frames, options), len(frames))
 
 
