@@ -1,6 +1,9 @@
 """These follow the documented contract as a user would, with nothing from the exporter."""
 
 import json
+import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -59,6 +62,19 @@ def test_cmee_with_nms(fusedet, run, pairs, tmp_path):
     assert not {node.op_type for node in proto.graph.node} & {"If", "Loop", "NonZero"}
     with pytest.raises(FileExistsError):
         fusedet("export", run, "--out", file)
+
+
+def test_the_sample_in_the_docs(fusedet, run, pairs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    fusedet("export", run, "--out", "model.onnx", "--frame", "90x60", "--size", 90, "--max-detections", 5)
+    for name, sensor in (("rgb", "visible"), ("thermal", "infrared")):
+        shutil.copy(pairs / sensor / "val/frame_00004.png", f"{name}.png")
+    page = (Path(__file__).parents[2] / "docs/deployment.md").read_text(encoding="utf-8")
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    fusedet("predict", run, "rgb.png", "thermal.png", "--size", 90, "--max-detections", 5)
+    predicted = json.loads(Path("predictions/predictions.json").read_text())["annotations"]
+    np.testing.assert_allclose(names["boxes"][:, :2], [row["bbox"][:2] for row in predicted], atol=0.02)
 
 
 def test_cmee_without_nms(fusedet, run, pairs, tmp_path):
