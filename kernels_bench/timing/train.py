@@ -1,0 +1,66 @@
+"""Time a detector's whole training step and its inference, beside the papers' plain equations."""
+
+import argparse
+from collections.abc import Iterator
+
+from kernels_bench.cases import Setting
+from kernels_bench.timing import session
+from kernels_bench.timing.errors import Refusal
+from kernels_bench.timing.results import Log
+from kernels_bench.timing.trials import Case
+
+DEFAULT_MODELS = {"cuda": ["cmee-paper", "trimodal-b1"], "cpu": ["cmee-n"]}
+EAGER_VARIANTS = ["triton", "torch", "plain", "sdpa"]
+TASKS = ("training", "inference")
+
+# The papers' frames as (channels, height, width).
+FRAMES = {"cmee": (4, 640, 640), "trimodal": (5, 301, 391)}
+CPU_SIZE = 320
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    session.add_run_options(parser, seconds=2)
+    session.add_contest_options(parser, dtypes=("bfloat16", "float32"))
+    parser.add_argument("--models", nargs="+", help="default: cmee-paper and trimodal-b1 on a GPU, cmee-n on a CPU")
+    size = f"the side of a square frame (default: the papers' frames on a GPU, {CPU_SIZE} on a CPU)"
+    parser.add_argument("--size", type=session.positive(int), help=size)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        from fusedet.zoo import model_config
+    except ImportError as error:
+        raise Refusal(f'train needs the detectors: pip install "fusedops[detect]" ({error})') from error
+    arguments.models = arguments.models or DEFAULT_MODELS[arguments.device]
+    try:
+        for model in arguments.models:
+            model_config(model, classes=("any",), size=arguments.size)
+    except ValueError as error:
+        raise Refusal(str(error)) from error
+    return session.run_contest("train", arguments, lambda log: chosen_cases(arguments, log))
+
+
+def chosen_cases(arguments: argparse.Namespace, log: Log) -> Iterator[Case]:
+    """The compiled forms come last, since compiling a detector takes minutes."""
+    from kernels_bench.timing.detectors import detector_case
+
+    def case(model: str, task: str, batch: int, variants: list[str]) -> Case:
+        channels, height, width = FRAMES[model.split("-")[0]]
+        size = arguments.size or (CPU_SIZE if arguments.device == "cpu" else None)
+        shape = (batch, channels, size or height, size or width)
+        setting = Setting(shape, session.dtype_of(arguments), "channels_last", arguments.device)
+        return detector_case(model, task, setting, variants, arguments.compiler)
+
+    variants, trains = arguments.variants or EAGER_VARIANTS, "training" in arguments.tasks
+    for model in arguments.models:
+        batch = session.batch_of(arguments)
+        while trains and batch:
+            yield (latest := case(model, "training", batch, variants))
+            # Stored scores may not fit; the comparison is then repeated at a batch where they do.
+            batch = batch // 2 if log.find(latest.labels | {"variant": "plain", "status": "out of memory"}) else 0
+        if "inference" in arguments.tasks:
+            yield case(model, "inference", 1, variants)
+    if trains and not arguments.variants and arguments.device == "cuda":
+        for model in arguments.models:
+            yield case(model, "training", session.batch_of(arguments), ["torch-compiled"])

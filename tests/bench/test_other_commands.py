@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from fusedops.runtime import launch
+from kernels_bench import cases
+from kernels_bench.__main__ import parse
+from kernels_bench.timing import train
+from kernels_bench.timing.errors import REFUSED
+from kernels_bench.timing.results import Log
+from kernels_bench.timing.trials import Judge
+from kernels_bench.timing.variants import VARIANTS
+
+
+def test_every_block_agrees_with_its_plain_form_and_is_timed(bench):
+    code, document = bench("blocks", "--shape", 16, 6, 7, "--layout", "channels_last")
+    assert code == 0
+    assert {row["name"] for row in document["rows"]} == set(cases.BLOCKS)
+    assert {(row["variant"], row["status"]) for row in document["rows"]} == {
+        (variant, "ok") for variant in ("torch", "plain", "sdpa")
+    }
+
+
+def test_a_block_passes_in_bfloat16_and_compiled(bench):
+    options = ("--only", "mage-bite", "--layout", "contiguous", "--dtype", "bfloat16", "--compiler", "eager")
+    _, document = bench("blocks", "--shape", 16, 6, 7, *options, "--variants", "torch", "sdpa-compiled")
+    assert [row["status"] for row in document["rows"]] == ["ok", "ok"]
+
+
+def test_training_and_inference_are_timed(bench, capsys):
+    code, document = bench("train", "--size", 64, "--variants", "torch")
+    training, inference = document["rows"]
+    assert (code, training["status"], inference["status"]) == (0, "ok", "ok")
+    assert (list(training["steps"]), list(inference["steps"])) == (["step", "network"], ["predict", "network"])
+    assert training["steps"]["step"]["peak_bytes"] > 2 * inference["steps"]["predict"]["peak_bytes"]
+    assert "images/s" in capsys.readouterr().out
+
+
+def test_the_trimodal_step_runs_on_the_plain_equations(tmp_path):
+    words = ["train", "--device", "cpu", "--size", "32", "--batch", "1", "--models", "trimodal-b0"]
+    case = next(train.chosen_cases(parse(words), Log(tmp_path / "log.json", {}, 1)))
+    with VARIANTS["plain"].scope():
+        trial = case.build(VARIANTS["plain"], torch.float32)
+        assert Judge(case).check(trial) < 1e-4
+        assert list(trial.steps) == ["step"] and trial.steps["step"]()[0] > 0
+
+
+def test_the_batch_halves_until_the_plain_form_fits(tmp_path):
+    arguments = parse(["train", "--device", "cuda", "--models", "cmee-paper"])
+    log, seen = Log(tmp_path / "log.json", {}, 1), []
+    for case in train.chosen_cases(arguments, log):
+        batch = case.setting.shape[0]
+        log.rows.append(case.labels | {"variant": "plain", "status": "out of memory" if batch > 4 else "ok"})
+        seen.append((case.name.split()[1], batch, case.variants[-1]))
+    eager = [("training", batch, "sdpa") for batch in (16, 8, 4)]
+    assert seen == [*eager, ("inference", 1, "sdpa"), ("training", 16, "torch-compiled")]
+
+
+@pytest.mark.parametrize(("words", "cause"), [(("--models", "cmee-x"), "unknown model"), (("--size", 8), "size must")])
+def test_train_names_a_bad_option(bench, capsys, words, cause):
+    assert bench("train", *words) == (REFUSED, None)
+    assert cause in capsys.readouterr().err
+
+
+def test_the_launch_cost_runs_the_launchers_but_no_kernel(bench, monkeypatch):
+    monkeypatch.setattr(launch, "interpret", lambda *details: pytest.fail("the interpreter ran"))
+    code, document = bench("launch")
+    assert code == 0 and "Triton's own launcher is excluded" in document["method"]
+    kernels = [row for row in document["rows"] if row["variant"] == "triton"]
+    assert len(kernels) == 4
+    assert all(row["launches"] >= 2 and list(row["steps"]) == ["forward", "forward_backward"] for row in kernels)
+    assert launch.interceptor is None
