@@ -34,8 +34,8 @@ class Target(NamedTuple):
 
 def speedup_over(baselines: Sequence[str]) -> Figure:
     def figure(variants: Variants, document: Document, mode: str) -> float | None:
-        rows = [variants.get(name) for name in baselines]
-        times = [seconds(row, mode) for row in rows if row is None or seconds(row) or row["status"] not in CANNOT_RUN]
+        out = [name for name, row in variants.items() if row["status"] in CANNOT_RUN and not seconds(row, mode)]
+        times = [seconds(variants.get(name), mode) for name in baselines if name not in out]
         own = seconds(variants.get("triton"), mode)
         return min(filter(None, times)) / own if own and times and all(times) else None
 

@@ -8,7 +8,7 @@ import torch
 from kernels_bench import cases
 from kernels_bench.cases import BLOCKS, Setting, build_block
 from kernels_bench.timing import session
-from kernels_bench.timing.trials import FLIPS, Case, Trial, gradient_trial, widened
+from kernels_bench.timing.trials import Case, Trial, gradient_trial, widened
 from kernels_bench.timing.variants import Variant
 
 TRIMODAL_BLOCKS = ("CMFFM (context)", "MAGE", "BiTE", "mage-bite")
@@ -60,4 +60,4 @@ def block_case(name: str, setting: Setting, variants: Sequence[str], compiler: s
             block.compile(backend=compiler, dynamic=False)
         return gradient_trial(block, widened(inputs, dtype), setting, list(block.parameters()))
 
-    return Case(name, setting, variants, build, least_tolerance=FLIPS)
+    return Case(name, setting, variants, build, has_layers=True)

@@ -14,7 +14,7 @@ import fusedet
 import fusedops
 from fusedet.nets.detector import Boxes, Detector
 from kernels_bench.cases import Setting
-from kernels_bench.timing.trials import FLIPS, Case, Groups, Trial, WrongResult
+from kernels_bench.timing.trials import Case, Groups, Trial, WrongResult
 from kernels_bench.timing.variants import REFERENCE, Variant
 
 CLASSES, BOXES_PER_IMAGE = 3, 8
@@ -45,7 +45,7 @@ def detector_case(model: str, task: str, setting: Setting, variants: Sequence[st
         return replace(trial, evidence=torch.no_grad()(trial.evidence)) if variant is REFERENCE else trial
 
     main_step = "step" if training else "predict"
-    return Case(f"{model} {task}", setting, variants, build, main_step, ("images", setting.shape[0]), FLIPS)
+    return Case(f"{model} {task}", setting, variants, build, main_step, ("images", setting.shape[0]), has_layers=True)
 
 
 def _batch(setting: Setting) -> tuple[Tensor, list[Boxes]]:
@@ -97,10 +97,10 @@ class _Runner:
         return Trial(torch.no_grad()(self.features), steps, self.capturable, self.weight_bytes + self.images.nbytes)
 
     def features(self) -> Groups:
-        """The backbone's maps, which hold all that the variants compute differently."""
+        """The backbone's maps, finest first, which hold all that the variants compute differently."""
         with self.autocast():
             maps = self.detector.backbone(self.detector.normalise(self.padded))
-        return [[x.detach() for x in (maps.values() if isinstance(maps, dict) else maps)]]
+        return [[x.detach()] for x in (maps.values() if isinstance(maps, dict) else maps)]
 
     def step(self) -> list[Tensor]:
         with self.autocast():

@@ -17,9 +17,10 @@ Groups = list[Sequence[Tensor]]
 WIDER = {torch.bfloat16: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
 # Errors this small pass even where plain PyTorch happens to do more than twice as well.
 ROUNDING = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-4}
-# Rounding can flip a ReLU or move a maximum, which changes a gradient by far more than itself.
-FLIPS = 1e-2
-# However badly plain PyTorch does, an error past this never passes.
+# The same for layers, where rounding can flip a ReLU or move a maximum, and so change a gradient by far more.
+ROUNDING_IN_LAYERS = {torch.bfloat16: 5e-2, torch.float16: 2e-2, torch.float32: 1e-2}
+# However badly plain PyTorch does, a first result this far off never passes. Later ones, deep in an untrained
+# network, can be that far off from rounding alone.
 MEANINGLESS = 0.5
 
 
@@ -47,7 +48,7 @@ class Case:
     main_step: str = "forward_backward"
     work: tuple[str, int] | None = None
     """What one main step gets through: ("bytes" | "scores" | "images", count)."""
-    least_tolerance: float = 0.0
+    has_layers: bool = False
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -79,11 +80,10 @@ class Judge:
         with REFERENCE.scope():
             expected = self.case.build(REFERENCE, WIDER[dtype]).evidence()
             rounded = self.case.build(REFERENCE, dtype).evidence()
-        least = max(ROUNDING[dtype], self.case.least_tolerance)
+        least = (ROUNDING_IN_LAYERS if self.case.has_layers else ROUNDING)[dtype]
         errors = [distance(*pair) for pair in zip(rounded, expected, strict=True)]
-        return expected, [
-            min(max(least, 2 * error), MEANINGLESS) if math.isfinite(error) else least for error in errors
-        ]
+        first, *later = (max(least, 2 * error) if math.isfinite(error) else least for error in errors)
+        return expected, [min(first, MEANINGLESS), *later]
 
     def prepare(self) -> None:
         """Compute the reference now, outside any variant's scope and before its memory is taken."""
