@@ -96,6 +96,15 @@ OPS = {
 }
 
 
+def gated_attention_inputs(setting: Setting) -> tuple[Tensor, ...]:
+    """Each stream's q, k and v, then two residuals and two per-channel gates."""
+    return *(setting.leaf(*setting.shape) for _ in range(8)), *(setting.leaf(*setting.shape[2:]) for _ in range(2))
+
+
+def gated_attention(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+    return fusedops.bidirectional_cross_attention(inputs[:3], inputs[3:6], residuals=inputs[6:8], gates=inputs[8:])
+
+
 class CmeeFusion(torch.nn.Module):
     def __init__(self, channels: int, heads: int | None = None) -> None:
         super().__init__()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedops.attention import torch_form
-from fusedops.attention.autograd import PackedAttention, attention, needs_backward
+from fusedops.attention.autograd import attention
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import runs_kernels
 
@@ -44,23 +44,12 @@ def bidirectional_cross_attention(
     scale = int(a[0].shape[3]) ** -0.5 if scale is None else arguments.number("scale", scale)
 
     if runs_kernels("bidirectional_cross_attention", a[0]):
-        tensors = (*a, *b, *added, *factors)
-        out_a, out_b, *_ = attention(*tensors, scale, needs_backward(tensors))
+        out_a, out_b = attention(*a, *b, *added, *factors, scale)
         return out_a, out_b
     return (
         torch_form.gated_attention(a[0], b[1], b[2], added[0], factors[0], scale),
         torch_form.gated_attention(b[0], a[1], a[2], added[1], factors[1], scale),
     )
-
-
-def packed_cross_attention(
-    a: Tensor, b: Tensor, residuals: Sequence[Tensor | None], gates: Sequence[Tensor | None]
-) -> tuple[Tensor, Tensor]:
-    """The same for each stream's whole (B, N, 3, heads, d) projection, whose gradient is then written in one piece."""
-    if not runs_kernels("bidirectional_cross_attention", a[:, :, 0]):
-        return bidirectional_cross_attention(a.unbind(2), b.unbind(2), residuals=residuals, gates=gates)
-    added = [None if residual is None else residual.to(a.dtype) for residual in residuals]
-    return PackedAttention.apply(a, b, *added, *gates, needs_backward((a, b, *gates)))
 
 
 def _checked_stream(name: str, stream: Any, lead: Tensor | None) -> list[Tensor]:

@@ -10,33 +10,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.runtime.registry import below_autograd, differentiate, empty_gradient, gradients, kernel_op
+from fusedops.runtime.layers import linear, weight_gradient
+from fusedops.runtime.registry import differentiate, empty_gradient, gradients, kernel_op
 
-_STREAMS = "Tensor q_a, Tensor k_a, Tensor v_a, Tensor q_b, Tensor k_b, Tensor v_b"
 _GATES = "Tensor? gate_a, Tensor? gate_b"
-
-
-def needs_backward(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-@kernel_op(
-    f"{_STREAMS}, Tensor? residual_a, Tensor? residual_b, {_GATES}, float scale, bool keep",
-    "fusedops.attention.forward:forward",
+_INPUTS = (
+    "Tensor q_a, Tensor k_a, Tensor v_a, Tensor q_b, Tensor k_b, Tensor v_b, "
+    f"Tensor? residual_a, Tensor? residual_b, {_GATES}, float scale"
 )
+
+
+@kernel_op(_INPUTS, "fusedops.attention.forward:forward")
 def attention(*args: Any) -> list[Tensor | None]:
-    """Pairs of outputs, log-sum-exps and ungated outputs: the last two only to `keep`, and if they differ."""
-    queries, epilogue, keep = (args[0], args[3]), args[6:10], args[11]
-    keep_ungated = keep and any(tensor is not None for tensor in epilogue)
+    return [*(q.new_empty(q.shape) for q in (args[0], args[3])), None, None, None, None]
+
+
+@kernel_op(_INPUTS, "fusedops.attention.forward:forward")
+def attention_keeping(*args: Any) -> list[Tensor | None]:
+    """Pairs of outputs, log-sum-exps and, if there is a gate or residual, the outputs from before them."""
+    queries, has_epilogue = (args[0], args[3]), any(tensor is not None for tensor in args[6:10])
     return [
         *(q.new_empty(q.shape) for q in queries),
-        *(q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32) if keep else None for q in queries),
-        *(q.new_empty(q.shape) if keep_ungated else None for q in queries),
+        *(q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32) for q in queries),
+        *(q.new_empty(q.shape) if has_epilogue else None for q in queries),
     ]
 
 
 @kernel_op(
-    f"Tensor[] grads, Tensor[] qkv, Tensor[] kept, {_GATES}, float scale, bool packed, bool[] needs",
+    f"Tensor[] grads, Tensor[] qkv, Tensor[] kept, {_GATES}, float scale, bool[] needs",
     "fusedops.attention.backward:backward",
 )
 def attention_backward(
@@ -46,66 +47,70 @@ def attention_backward(
     gate_a: Tensor | None,
     gate_b: Tensor | None,
     scale: float,
-    packed: bool,
     needs: list[bool],
 ) -> list[Tensor | None]:
-    """The gradients of the six q, k and v (or, if `packed`, of the two projections), then of the two gates."""
+    """The gradients of `qkv`, which is six tensors or two whole projections, then of the two gates."""
     return [empty_gradient(tensor, need) for tensor, need in zip([*qkv, gate_a, gate_b], needs)]
-
-
-def _save(ctx: Any, qkv: Sequence[Tensor], gates: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*gates, *outputs[2:4], *(outputs[4:] or outputs[:2]), *qkv)
-
-
-def _backward(ctx: Any, grads: Sequence[Tensor], packed: bool) -> list[Tensor | None]:
-    """Gradients in the order of the inputs: q, k and v, then residuals, then gates."""
-    gate_a, gate_b, *saved = ctx.saved_tensors
-    kept, qkv = saved[:4], saved[4:]
-    count, needs = len(qkv), ctx.needs_input_grad
-    wanted = [*needs[:count], *needs[count + 2 : count + 4]]
-    computed = gradients(attention_backward, wanted, list(grads), qkv, kept, gate_a, gate_b, ctx.scale, packed)
-    to_residuals = [grad if need else None for grad, need in zip(grads, needs[count : count + 2])]
-    return [*computed[:count], *to_residuals, *computed[count:]]
 
 
 class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
-        *tensors, ctx.scale, keep = args
-        # A graph traced without gradients may be run with them.
-        outputs = below_autograd(attention, *tensors, ctx.scale, keep or any(ctx.needs_input_grad))
-        _save(ctx, tensors[:6], tensors[8:], outputs)
-        ctx.mark_non_differentiable(*outputs[2:])
-        ctx.set_materialize_grads(False)
-        return outputs if keep else outputs[:2]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        ungated = ctx.saved_tensors[4:6]
-        filled = [out.new_zeros(()).expand_as(out) if grad is None else grad for grad, out in zip(grads, ungated)]
-        return *_backward(ctx, filled, packed=False), None, None
-
-
-class PackedAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        a: Tensor,
-        b: Tensor,
-        residual_a: Tensor | None,
-        residual_b: Tensor | None,
-        gate_a: Tensor | None,
-        gate_b: Tensor | None,
-        keep: bool,
-    ) -> Any:
-        ctx.scale = int(a.shape[4]) ** -0.5
-        outputs = attention(*a.unbind(2), *b.unbind(2), residual_a, residual_b, gate_a, gate_b, ctx.scale, keep)
-        _save(ctx, (a, b), (gate_a, gate_b), outputs)
+        ctx.scale = args[10]
+        outputs = attention_keeping(*args)
+        ctx.save_for_backward(*args[:6], *_kept(outputs), *args[8:10])
         return outputs[0], outputs[1]
 
     @staticmethod
-    def backward(ctx: Any, grad_a: Tensor, grad_b: Tensor) -> Any:
-        return *_backward(ctx, (grad_a, grad_b), packed=True), None
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+        computed = gradients(
+            attention_backward, needs[:6] + needs[8:10], grads, saved[:6], saved[6:10], *saved[10:], ctx.scale
+        )
+        to_residuals = [grad if need else None for grad, need in zip(grads, needs[6:8])]
+        return *computed[:6], *to_residuals, *computed[6:], None
+
+
+class ProjectedAttention(torch.autograd.Function):
+    """Takes pairs of (B, N, width) tokens, (3 * width, width) weights and gates; the heads; whether to add the tokens.
+
+    Owning the projections lets backward write the gradients of q, k and v as one tensor, and add the residual's
+    inside the product that follows.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        tokens, weights, gates, heads, ctx.residual = args[:2], args[2:4], args[4:6], args[6], args[7]
+        a, b = [linear(x, weight).unflatten(2, (3, heads, -1)) for x, weight in zip(tokens, weights)]
+        residuals = [x.unflatten(2, (heads, -1)) if ctx.residual else None for x in tokens]
+        ctx.scale = int(a.shape[4]) ** -0.5
+        outputs = attention_keeping(*a.unbind(2), *b.unbind(2), *residuals, *gates, ctx.scale)
+        ctx.save_for_backward(*tokens, *weights, a, b, *_kept(outputs), *gates)
+        return outputs[0].flatten(2), outputs[1].flatten(2)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+        by_head = [grad.unflatten(2, saved[4].shape[3:]) for grad in grads]
+        wanted = (needs[0] or needs[2], needs[1] or needs[3], needs[4], needs[5])
+        computed = gradients(attention_backward, wanted, by_head, saved[4:6], saved[6:10], *saved[10:], ctx.scale)
+        to_tokens: list[Tensor | None] = [None, None]
+        to_weights: list[Tensor | None] = [None, None]
+        for side, packed in enumerate(computed[:2]):
+            if packed is None:
+                continue
+            to_qkv, weights = packed.flatten(2), saved[2 + side].expand(packed.shape[0], -1, -1)
+            if needs[side]:
+                to_tokens[side] = (
+                    torch.baddbmm(grads[side], to_qkv, weights) if ctx.residual else to_qkv @ saved[2 + side]
+                )
+            if needs[2 + side]:
+                to_weights[side] = weight_gradient(to_qkv, saved[side])
+        return *to_tokens, *to_weights, *computed[2:], None, None
+
+
+def _kept(outputs: Sequence[Tensor]) -> list[Tensor]:
+    return [*outputs[2:4], *(outputs[4:] or outputs[:2])]
 
 
 differentiate(attention, Attention)

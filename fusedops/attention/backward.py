@@ -151,13 +151,12 @@ def backward(
     gate_a: Tensor | None,
     gate_b: Tensor | None,
     scale: float,
-    packed: bool,
     needs: list[bool],
 ) -> None:
     qkv_grads, gate_grads = outputs[:-2], outputs[-2:]
     if not any(needs):
         return
-    if packed:
+    if len(qkv) == 2:
         qkv = [part for projection in qkv for part in projection.unbind(2)]
         qkv_grads = [None if grad is None else grad[:, :, part] for grad in qkv_grads for part in range(3)]
     # In the order of the directions: a's queries meet b's keys and values.

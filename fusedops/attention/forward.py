@@ -88,7 +88,7 @@ def attention_forward(
 
 
 def forward(outputs: list[Tensor | None], *args: Any) -> None:
-    q_a, k_a, v_a, q_b, k_b, v_b, residual_a, residual_b, gate_a, gate_b, scale, keep = args
+    q_a, k_a, v_a, q_b, k_b, v_b, residual_a, residual_b, gate_a, gate_b, scale = args
     Grid("attention_forward", (q_a, q_b), (k_b, k_a)).launch(
         attention_forward,
         head_views(q_a, q_b),
@@ -98,7 +98,7 @@ def forward(outputs: list[Tensor | None], *args: Any) -> None:
         gate_views((gate_a, gate_b), (q_a, q_b)),
         head_views(*outputs[:2]),
         head_views(*outputs[4:]),
-        tuple(outputs[2:4]) if keep else None,
+        None if outputs[2] is None else tuple(outputs[2:4]),
         scale,
         NEGATIVE=scale < 0,
     )

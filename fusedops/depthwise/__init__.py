@@ -1,12 +1,13 @@
-"""Depthwise 3x3 convolution fused with its activation, or with the concatenation before it."""
+"""Depthwise 3x3 convolution fused with the activation after it, or the ReLU or concatenation before it."""
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedops.depthwise.autograd import DepthwiseMerge, depthwise
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import runs_kernels
+from fusedops.runtime.layers import is_stock
 from fusedops.runtime.layout import in_layout_of
 
 
@@ -19,7 +20,7 @@ def depthwise_conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, act
     arguments.choice("activation", activation, (None, "relu", "gelu"))
 
     if runs_kernels("depthwise_conv3x3", x):
-        return depthwise(x, None, weight, bias, activation or "none")[0]
+        return depthwise(x, None, weight, bias, False, activation or "none")[0]
     bias = None if bias is None else bias.to(x.dtype)
     out = F.conv2d(x, weight.to(x.dtype), bias, padding=1, groups=int(x.shape[1]))
     if activation is not None:
@@ -27,10 +28,25 @@ def depthwise_conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, act
     return in_layout_of(out, x)
 
 
-def depthwise_merge(a: Tensor, b: Tensor, spatial: torch.nn.Conv2d, pointwise: torch.nn.Conv2d) -> Tensor:
-    """pointwise(spatial(cat(a, b))) for channels-last maps. The kernels neither concatenate nor keep the middle map."""
-    if not runs_kernels("depthwise_conv3x3", a):
+def _fuses(x: Tensor, *convolutions: nn.Module) -> bool:
+    return is_stock(nn.Conv2d, *convolutions) and runs_kernels("depthwise_conv3x3", x)
+
+
+def activation_then_depthwise(x: Tensor, activation: nn.Module, conv: nn.Module) -> Tensor:
+    if is_stock(nn.ReLU, activation) and _fuses(x, conv):
+        return depthwise(x, None, conv.weight, conv.bias, True, "none")[0]
+    return conv(activation(x))
+
+
+def depthwise_then_relu(x: Tensor, conv: nn.Module) -> Tensor:
+    return depthwise(x, None, conv.weight, conv.bias, False, "relu")[0] if _fuses(x, conv) else F.relu(conv(x))
+
+
+def depthwise_merge(a: Tensor, b: Tensor, spatial: nn.Conv2d, pointwise: nn.Conv2d) -> Tensor:
+    """pointwise(spatial(a ‖ b)). The kernels neither concatenate nor keep the middle map."""
+    if not _fuses(a, spatial, pointwise):
         return pointwise(spatial(torch.cat([a, b], dim=1)))
-    weight, bias = pointwise.weight.flatten(1), pointwise.bias
-    assert bias is not None
-    return DepthwiseMerge.apply(a, b, spatial.weight, spatial.bias, weight.to(a.dtype), bias.to(a.dtype))
+    assert pointwise.bias is not None
+    return DepthwiseMerge.apply(
+        a, b, spatial.weight, spatial.bias, pointwise.weight.to(a.dtype), pointwise.bias.to(a.dtype)
+    )

@@ -9,16 +9,18 @@ from fusedops.runtime.strips import (
     Strips,
     add_tap_gradients,
     convolve_row,
-    filled,
     find_lanes,
     flipped,
     load_row,
     load_taps,
     map_view,
+    owns,
+    rectified,
     stencil_kernel,
     store_row,
     store_sums,
     strip_start,
+    zero_row,
 )
 
 
@@ -30,20 +32,20 @@ def _normal_cdf(z):
 @stencil_kernel
 def depthwise_forward(
     x, out, weight, bias, channels, height, width, rows,
-    LANES: tl.constexpr, COLUMNS: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    LANES: tl.constexpr, COLUMNS: tl.constexpr, GRAIN: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
+    RECTIFY: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """out = activation(conv3x3(x) + bias). Each input row is added to the three output rows it touches."""
-    lanes = find_lanes(channels, height, width, rows, 1, LANES, COLUMNS, CHANNELS_LAST)
+    """out = activation(conv3x3(x or relu(x)) + bias). Each input row is added to the three output rows it touches."""
+    lanes = find_lanes(channels, height, width, rows, 1, LANES, COLUMNS, GRAIN, CHANNELS_LAST)
     x_start, out_start = strip_start(x, lanes), strip_start(out, lanes)
     taps = load_taps(weight, lanes, 9)
-    offset = filled(lanes, 0.0, 1)[0] if bias is None else load_taps(bias, lanes, 1)[0]
-    older, newer = filled(lanes, 0.0, COLUMNS), filled(lanes, 0.0, COLUMNS)
+    offset = zero_row(lanes, 1)[0] if bias is None else load_taps(bias, lanes, 1)[0]
+    older, newer = zero_row(lanes, COLUMNS), zero_row(lanes, COLUMNS)
+    next_row = load_row(x, x_start, -1, lanes, 1, COLUMNS)
     for first_step in range(-1, rows + 1, UNROLL):
         for unrolled in tl.static_range(UNROLL):
             step = first_step + unrolled
-            in_map = (lanes.first_row + step).to(tl.uint32) < height.to(tl.uint32)
-            row = load_row(x, x_start, step, lanes, in_map, 1, COLUMNS)
+            row, next_row = rectified(next_row, RECTIFY), load_row(x, x_start, step + 1, lanes, 1, COLUMNS)
             convolved, older, newer = convolve_row(row, taps, older, newer, offset)
             result = ()
             for j in tl.static_range(COLUMNS):
@@ -59,30 +61,28 @@ def depthwise_forward(
 @stencil_kernel
 def depthwise_backward(
     grad, x, grad_x, weight, bias, tap_sums, bias_sums, channels, height, width, rows,
-    LANES: tl.constexpr, COLUMNS: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    LANES: tl.constexpr, COLUMNS: tl.constexpr, GRAIN: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
+    RECTIFY: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
     """Every gradient from one read of `grad` and x. The activation's input is recomputed, one column wider each side."""
-    lanes = find_lanes(channels, height, width, rows, 2, LANES, COLUMNS, CHANNELS_LAST)
+    lanes = find_lanes(channels, height, width, rows, 2, LANES, COLUMNS, GRAIN, CHANNELS_LAST)
     x_start, grad_start = strip_start(x, lanes), strip_start(grad, lanes)
     grad_x_start = None if grad_x is None else strip_start(grad_x, lanes)
-    zero = filled(lanes, 0.0, 1)[0]
+    zero = zero_row(lanes, 1)[0]
     taps = load_taps(weight, lanes, 9)
     transposed = flipped(taps)
     offset = zero if bias is None else load_taps(bias, lanes, 1)[0]
-    above, centre = filled(lanes, 0.0, COLUMNS + 4), filled(lanes, 0.0, COLUMNS + 4)
-    older, newer = filled(lanes, 0.0, COLUMNS), filled(lanes, 0.0, COLUMNS)
-    tap_totals, bias_total = filled(lanes, 0.0, 9), zero
+    x_rows = (zero_row(lanes, COLUMNS + 4), zero_row(lanes, COLUMNS + 4))
+    older, newer = zero_row(lanes, COLUMNS), zero_row(lanes, COLUMNS)
+    tap_totals, bias_total = zero_row(lanes, 9), zero
 
+    next_row, next_grad = load_row(x, x_start, -2, lanes, 2, COLUMNS), zero_row(lanes, COLUMNS + 2)
     for first_step in range(-2, rows + 2, UNROLL):
         for unrolled in tl.static_range(UNROLL):
             step = first_step + unrolled
-            row = lanes.first_row + step
-            below = load_row(x, x_start, step, lanes, row.to(tl.uint32) < height.to(tl.uint32), 2, COLUMNS)
-            incoming = load_row(
-                grad, grad_start, step - 1, lanes, (row - 1).to(tl.uint32) < height.to(tl.uint32), 1, COLUMNS
-            )
-            window = (above, centre, below)
+            below, next_row = rectified(next_row, RECTIFY), load_row(x, x_start, step + 1, lanes, 2, COLUMNS)
+            incoming, next_grad = next_grad, load_row(grad, grad_start, step, lanes, 1, COLUMNS)
+            window = x_rows + (below,)
             to_conv = ()
             for j in tl.static_range(COLUMNS + 2):
                 value = incoming[j]
@@ -96,16 +96,19 @@ def depthwise_backward(
                         value *= _normal_cdf(z) + z * 0.3989422804014327 * tl.exp2(z * z * -0.7213475204444817)
                 to_conv += (value,)
 
-            owned = ()
+            owned, centre_owned = (), owns(lanes, step - 1)
             for j in tl.static_range(COLUMNS):
-                owned += (tl.where((step >= 1) & (row <= lanes.end_row), to_conv[j + 1], 0.0),)
+                owned += (tl.where(centre_owned, to_conv[j + 1], 0.0),)
                 bias_total += owned[j]
             if tap_sums is not None:
                 tap_totals = add_tap_gradients(tap_totals, owned, window, 2)
             if grad_x is not None:
                 result, older, newer = convolve_row(to_conv, transposed, older, newer, zero)
-                store_row(grad_x, grad_x_start, step - 2, lanes, result)
-            above, centre = centre, below
+                passed = ()
+                for j in tl.static_range(COLUMNS):
+                    passed += (tl.where(window[0][j + 2] <= 0, 0.0, result[j]) if RECTIFY else result[j],)
+                store_row(grad_x, grad_x_start, step - 2, lanes, passed)
+            x_rows = window[1:]
 
     if tap_sums is not None:
         store_sums(tap_sums, lanes, tap_totals)
@@ -123,11 +126,17 @@ def _parameters(weight: Tensor, bias: Tensor | None, share: slice) -> tuple[Tens
 
 
 def forward(
-    outputs: list[Tensor], a: Tensor, b: Tensor | None, weight: Tensor, bias: Tensor | None, activation: str
+    outputs: list[Tensor],
+    a: Tensor,
+    b: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    rectify: bool,
+    activation: str,
 ) -> None:
     for x, share in _shares(a, b):
         arguments = (map_view(x), map_view(outputs[0][:, share]), *_parameters(weight, bias, share))
-        Strips("depthwise_forward", x).launch(depthwise_forward, *arguments, ACTIVATION=activation)
+        Strips("depthwise_forward", x).launch(depthwise_forward, *arguments, RECTIFY=rectify, ACTIVATION=activation)
 
 
 def backward(
@@ -137,6 +146,7 @@ def backward(
     b: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
+    rectify: bool,
     activation: str,
     needs: list[bool],
 ) -> None:
@@ -155,5 +165,5 @@ def backward(
             tap_sums,
             bias_sums,
         )
-        strips.launch(depthwise_backward, *arguments, ACTIVATION=activation)
+        strips.launch(depthwise_backward, *arguments, RECTIFY=rectify, ACTIVATION=activation)
     sum_into(*sums)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedops.dynamic_conv import torch_form
-from fusedops.dynamic_conv.autograd import dynamic_conv
+from fusedops.dynamic_conv.autograd import dynamic_conv, dynamic_conv_pool
 from fusedops.dynamic_conv.taps import KERNEL_SIZES, MAX_REACH, POOLED_SIZE
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import runs_kernels
@@ -32,7 +32,8 @@ def dynamic_dilated_conv(
     too_wide = size // 2 * max(dilations) > MAX_REACH
     limit = f"dilations may reach at most {MAX_REACH} pixels from the centre in the kernels" if too_wide else None
     if runs_kernels("dynamic_dilated_conv", x, limit):
-        return dynamic_conv(x, kernel, dilations, scale)[0]
+        taps = dynamic_conv_pool(x.detach())[0] if kernel is None else kernel
+        return dynamic_conv(x, taps, kernel is None, dilations, scale)[0]
     if not torch.jit.is_tracing() and x.shape[0] == 0:
         return x * (1 if kernel is None else kernel.sum().to(x.dtype))
     return in_layout_of(torch_form.dynamic_dilated_conv(x, kernel, dilations, scale), x)

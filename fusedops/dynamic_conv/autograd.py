@@ -7,13 +7,20 @@ from torch import Tensor
 
 from fusedops.dynamic_conv.taps import POOLED_SIZE
 from fusedops.runtime.layout import empty_map
-from fusedops.runtime.registry import below_autograd, differentiate, empty_gradient, gradients, kernel_op
+from fusedops.runtime.registry import differentiate, empty_gradient, gradients, kernel_op
 
 
-@kernel_op("Tensor x, Tensor? kernel, int[] dilations, float scale", "fusedops.dynamic_conv.kernels:forward")
-def dynamic_conv(x: Tensor, kernel: Tensor | None, *_: Any) -> list[Tensor | None]:
-    pooled = x.new_empty((*x.shape[:2], POOLED_SIZE, POOLED_SIZE), dtype=torch.float32) if kernel is None else None
-    return [empty_map(x), pooled]
+@kernel_op(
+    "Tensor x, Tensor kernel, bool pooled, int[] dilations, float scale", "fusedops.dynamic_conv.kernels:forward"
+)
+def dynamic_conv(x: Tensor, *_: Any) -> list[Tensor]:
+    """`pooled` says that `kernel` is `dynamic_conv_pool(x)`, so that its gradient goes on to x."""
+    return [empty_map(x)]
+
+
+@kernel_op("Tensor x", "fusedops.dynamic_conv.pooling:pool")
+def dynamic_conv_pool(x: Tensor) -> list[Tensor]:
+    return [x.new_empty((*x.shape[:2], POOLED_SIZE, POOLED_SIZE), dtype=torch.float32)]
 
 
 @kernel_op(
@@ -28,20 +35,15 @@ def dynamic_conv_backward(
 
 class DynamicConv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kernel: Tensor | None, dilations: list[int], scale: float) -> Any:
-        out, *pooled = below_autograd(dynamic_conv, x, kernel, dilations, scale)
-        ctx.save_for_backward(x, *pooled or [kernel])
-        ctx.mark_non_differentiable(*pooled)
-        ctx.set_materialize_grads(False)
-        ctx.options = (kernel is None, dilations, scale)
-        return out, *pooled
+    def forward(ctx: Any, x: Tensor, kernel: Tensor, *options: Any) -> Any:
+        ctx.save_for_backward(x, kernel)
+        ctx.options = options
+        return tuple(dynamic_conv(x, kernel, *options))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, *_: None) -> Any:
-        if grad is None:
-            return None, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> Any:
         needs = ctx.needs_input_grad[:2]
-        return *gradients(dynamic_conv_backward, needs, grad, *ctx.saved_tensors, *ctx.options), None, None
+        return *gradients(dynamic_conv_backward, needs, grad, *ctx.saved_tensors, *ctx.options), None, None, None
 
 
 differentiate(dynamic_conv, DynamicConv)

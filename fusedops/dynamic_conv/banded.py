@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.dynamic_conv.pooling import BINS, bin_span, in_span
+from fusedops.dynamic_conv.pooling import BINS, bin_weight
 from fusedops.dynamic_conv.taps import TapPlan
 from fusedops.runtime import configs
 from fusedops.runtime.launch import ceil_div, launch
@@ -62,25 +62,18 @@ def _row(view, address, top, STEP: tl.constexpr):
 
 
 @triton.jit
-def _pooling_gradient(pooled_grad, top, left, height, width, ROWS: tl.constexpr):
-    """What the pooled kernel's gradient gives to each row of a tile's segments."""
+def _pooling_shares(pooled_grad, left, width):
+    """For each row of bins, what the pooled kernel's gradient gives to the segments' columns, times the bins' height."""
     column = left[:, None] + tl.arange(0, COLUMNS)[None, :]
-    zeros = tl.zeros((SEGMENTS, COLUMNS), tl.float32)
-    sums = ()
-    for _ in tl.static_range(ROWS):
-        sums += (zeros,)
+    weights, shares = (), ()
+    for j in tl.static_range(BINS):
+        weights += (bin_weight(column, j, width),)
     for i in tl.static_range(BINS):
-        row_span, shares = bin_span(i, height), zeros
-        for j in tl.static_range(BINS):
-            span = bin_span(j, width)
-            share = tl.load(pooled_grad + i * BINS + j) * (1 / span[1].to(tl.float32))
-            shares = tl.where(in_span(column, span), shares + share, shares)
-        shares *= 1 / row_span[1].to(tl.float32)
-        updated = ()
-        for p in tl.static_range(ROWS):
-            updated += (tl.where(in_span(top[:, None] + p, row_span), sums[p] + shares, sums[p]),)
-        sums = updated
-    return sums
+        share = tl.load(pooled_grad + i * BINS) * weights[0]
+        for j in tl.static_range(1, BINS):
+            share += tl.load(pooled_grad + i * BINS + j) * weights[j]
+        shares += (share,)
+    return shares
 
 
 @triton.jit(do_not_specialize=["height", "width", "tiles", "tiles_each"])
@@ -127,11 +120,12 @@ def dynamic_conv_banded(
             sums = updated
 
         if pooled_grad is not None:
-            extra = _pooling_gradient(pooled_grad + plane.to(tl.int64) * (BINS * BINS), top, left, height, width, ROWS)
+            shares = _pooling_shares(pooled_grad + plane.to(tl.int64) * (BINS * BINS), left, width)
         for p in tl.static_range(ROWS):
             result = sums[p] * tl.cast(scale, tl.float32)
             if pooled_grad is not None:
-                result += extra[p]
+                for i in tl.static_range(BINS):
+                    result += shares[i] * bin_weight(top + p, i, height)[:, None]
             targets, inside = _row(out, target, top, p)
             tl.store(targets, result, inside)
 

@@ -4,15 +4,11 @@ import torch
 from torch import Tensor
 
 from fusedops.dynamic_conv import banded, marching
-from fusedops.dynamic_conv.pooling import pool
 from fusedops.dynamic_conv.taps import tap_plan
 
 
-def forward(outputs: list[Tensor], x: Tensor, kernel: Tensor | None, dilations: list[int], scale: float) -> None:
-    out, pooled = outputs
-    if kernel is None:
-        pool(x, pooled)
-        kernel = pooled
+def forward(outputs: list[Tensor], x: Tensor, kernel: Tensor, pooled: bool, dilations: list[int], scale: float) -> None:
+    (out,) = outputs
     plan = tap_plan(kernel.shape[-1], tuple(dilations))
     design = banded if banded.suits(plan, x, out) else marching
     design.convolve(x, out, kernel.contiguous(), None, plan, scale)

@@ -9,7 +9,6 @@ from fusedops.dynamic_conv.taps import TapPlan
 from fusedops.runtime.reduce import sum_into
 from fusedops.runtime.strips import (
     Strips,
-    filled,
     find_lanes,
     load_row,
     load_taps,
@@ -18,6 +17,7 @@ from fusedops.runtime.strips import (
     store_row,
     store_sums,
     strip_start,
+    zero_row,
 )
 
 
@@ -28,7 +28,7 @@ def _pooling_shares(pooled_grad, lanes, channels, height, width, COLUMNS: tl.con
     shares, row_spans = (), ()
     for i in tl.static_range(BINS):
         row_spans += (bin_span(i, height),)
-        columns = filled(lanes, 0.0, COLUMNS)
+        columns = zero_row(lanes, COLUMNS)
         for j in tl.static_range(BINS):
             span = bin_span(j, width)
             share = entries[i * BINS + j] * (1 / (span[1] * row_spans[i][1]).to(tl.float32))
@@ -43,7 +43,7 @@ def _pooling_shares(pooled_grad, lanes, channels, height, width, COLUMNS: tl.con
 @stencil_kernel
 def dynamic_conv_march(
     x, out, kernel, pooled_grad, scale, channels, height, width, rows,
-    LANES: tl.constexpr, COLUMNS: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
+    LANES: tl.constexpr, COLUMNS: tl.constexpr, GRAIN: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
     SIZE: tl.constexpr, REACH: tl.constexpr, GROUPS: tl.constexpr, TAP_ROWS: tl.constexpr,
 ):  # fmt: skip
     """out = scale * sum of taps * shifted x, plus, given `pooled_grad`, the gradient that the pooling sends back.
@@ -51,7 +51,7 @@ def dynamic_conv_march(
     A lane keeps a running sum for each of the 2 * REACH output rows that an input row can still reach. So every
     pixel is loaded once for all dilations, and taps that land on the same pixel cost one multiply-add.
     """
-    lanes = find_lanes(channels, height, width, rows, REACH, LANES, COLUMNS, CHANNELS_LAST)
+    lanes = find_lanes(channels, height, width, rows, REACH, LANES, COLUMNS, GRAIN, CHANNELS_LAST)
     x_start, out_start = strip_start(x, lanes), strip_start(out, lanes)
     entries = load_taps(kernel + lanes.batch * channels * (SIZE * SIZE), lanes, SIZE * SIZE)
     weights = ()
@@ -62,17 +62,18 @@ def dynamic_conv_march(
         weights += (weight * tl.cast(scale, tl.float32),)
     if pooled_grad is not None:
         shares, row_spans = _pooling_shares(pooled_grad, lanes, channels, height, width, COLUMNS)
-    zeros = filled(lanes, 0.0, COLUMNS)
+    zeros = zero_row(lanes, COLUMNS)
     running = ()
     for _ in tl.static_range(2 * REACH):
         running += (zeros,)
 
     # A single band starts at the top of the map, with nothing above it to read.
-    for first_step in range(tl.where(rows < height, -REACH, 0), rows + REACH, UNROLL):
+    top = tl.where(rows < height, -REACH, 0)
+    next_row = load_row(x, x_start, top, lanes, REACH, COLUMNS)
+    for first_step in range(top, rows + REACH, UNROLL):
         for unrolled in tl.static_range(UNROLL):
             step = first_step + unrolled
-            in_map = (lanes.first_row + step).to(tl.uint32) < height.to(tl.uint32)
-            row = load_row(x, x_start, step, lanes, in_map, REACH, COLUMNS)
+            row, next_row = next_row, load_row(x, x_start, step + 1, lanes, REACH, COLUMNS)
             sums, updated = running + (zeros,), ()
             for age in tl.static_range(2 * REACH + 1):
                 columns = ()
@@ -98,47 +99,36 @@ def dynamic_conv_march(
 @stencil_kernel
 def dynamic_conv_march_taps(
     grad, x, partials, scale, channels, height, width, rows,
-    LANES: tl.constexpr, COLUMNS: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
+    LANES: tl.constexpr, COLUMNS: tl.constexpr, GRAIN: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
     REACH: tl.constexpr, OFFSETS: tl.constexpr, USERS: tl.constexpr,
 ):  # fmt: skip
     """Each lane's partial sums towards the kernel's gradient, scale * sum of grad * shifted x.
 
     The lane keeps its columns of `grad` for the rows within reach, and streams the wide rows of x past them.
     """
-    lanes = find_lanes(channels, height, width, rows, REACH, LANES, COLUMNS, CHANNELS_LAST)
+    lanes = find_lanes(channels, height, width, rows, REACH, LANES, COLUMNS, GRAIN, CHANNELS_LAST)
     x_start, grad_start = strip_start(x, lanes), strip_start(grad, lanes)
     window = ()
-    for above in tl.static_range(-REACH, REACH):
-        window += (
-            load_row(
-                grad,
-                grad_start,
-                above,
-                lanes,
-                (lanes.first_row + above).to(tl.uint32) < height.to(tl.uint32),
-                0,
-                COLUMNS,
-            ),
-        )
-    totals = filled(lanes, 0.0, len(OFFSETS))
+    for above in tl.static_range(-REACH, REACH + 1):
+        window += (load_row(grad, grad_start, above, lanes, 0, COLUMNS),)
+    totals = zero_row(lanes, len(OFFSETS))
 
+    next_row = load_row(x, x_start, 0, lanes, REACH, COLUMNS)
     for first_step in range(0, rows, UNROLL):
         for unrolled in tl.static_range(UNROLL):
             step = first_step + unrolled
-            row = load_row(x, x_start, step, lanes, lanes.first_row + step < lanes.end_row, REACH, COLUMNS)
-            in_reach = window + (
-                load_row(grad, grad_start, step + REACH, lanes, lanes.first_row + step + REACH < height, 0, COLUMNS),
-            )
+            row, next_row = next_row, load_row(x, x_start, step + 1, lanes, REACH, COLUMNS, OWNED_ONLY=True)
+            next_grad = load_row(grad, grad_start, step + REACH + 1, lanes, 0, COLUMNS)
             updated = ()
             for group in tl.static_range(len(OFFSETS)):
                 total = totals[group]
                 for t in tl.static_range(len(OFFSETS[group])):
                     for j in tl.static_range(COLUMNS):
                         total = tl.fma(
-                            in_reach[REACH - OFFSETS[group][t][0]][j], row[REACH + j + OFFSETS[group][t][1]], total
+                            window[REACH - OFFSETS[group][t][0]][j], row[REACH + j + OFFSETS[group][t][1]], total
                         )
                 updated += (total,)
-            totals, window = updated, in_reach[1:]
+            totals, window = updated, window[1:] + (next_grad,)
 
     sums = ()
     for entry in tl.static_range(len(USERS)):

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedops.dynamic_conv import taps
 from fusedops.runtime import configs
-from fusedops.runtime.launch import ceil_div, launch
+from fusedops.runtime.launch import ceil_div, launch, next_power_of_2
 from fusedops.runtime.strips import map_view
 
 BINS = tl.constexpr(taps.POOLED_SIZE)
@@ -24,8 +24,17 @@ def in_span(position, span):
     return (position - span[0]).to(tl.uint32) < span[1].to(tl.uint32)
 
 
+@triton.jit
+def bin_weight(position, index, length):
+    """What a position counts for in a bin's average along one axis."""
+    span = bin_span(index, length)
+    return tl.where(in_span(position, span), 1 / span[1].to(tl.float32), 0.0)
+
+
 @triton.jit(do_not_specialize=["height", "width"])
-def dynamic_conv_pool(x, pooled, channels, height, width, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr):
+def dynamic_conv_pool(
+    x, pooled, channels, height, width, CHANNELS: tl.constexpr, COLUMNS: tl.constexpr, UNROLL: tl.constexpr
+):
     """A program owns one row of bins for some channels. It adds whole rows, and only then reduces across threads."""
     blocks = tl.cdiv(channels, CHANNELS)
     program = tl.program_id(0)
@@ -41,7 +50,7 @@ def dynamic_conv_pool(x, pooled, channels, height, width, CHANNELS: tl.constexpr
         mask = (channel < channels)[:, None] & (column < width // x.align * x.align)[None, :]
         pointers = planes[:, None] + column.to(tl.int64)[None, :] * x.column
         total = tl.zeros((CHANNELS, COLUMNS), tl.float32)
-        for row in tl.range(first_row, first_row + row_count, loop_unroll_factor=4):
+        for row in tl.range(first_row, first_row + row_count, loop_unroll_factor=UNROLL):
             total += tl.load(pointers + tl.cast(row, tl.int64) * (x.row // x.align * x.align), mask, 0.0).to(tl.float32)
         for j in tl.static_range(BINS):
             span = bin_span(j, width)
@@ -52,8 +61,10 @@ def dynamic_conv_pool(x, pooled, channels, height, width, CHANNELS: tl.constexpr
     tl.store(pooled + offsets, means, (channel < channels)[:, None] & (bins < BINS)[None, :])
 
 
-def pool(x: Tensor, pooled: Tensor) -> None:
+def pool(outputs: list[Tensor], x: Tensor) -> None:
     config = configs.config(configs.map_key("dynamic_conv_pool", x), x)
-    programs = len(x) * taps.POOLED_SIZE * ceil_div(x.shape[1], config["channels"])
-    options = {"CHANNELS": config["channels"], "COLUMNS": config["columns"], "num_warps": config["warps"]}
-    launch(dynamic_conv_pool, programs, x.device, map_view(x), pooled, *x.shape[1:], **options)
+    columns = min(config["columns"], max(16, next_power_of_2(x.shape[3])))
+    channels = config["channels"] * config["columns"] // columns
+    programs = len(x) * taps.POOLED_SIZE * ceil_div(x.shape[1], channels)
+    options = {"CHANNELS": channels, "COLUMNS": columns, "UNROLL": config["unroll"], "num_warps": config["warps"]}
+    launch(dynamic_conv_pool, programs, x.device, map_view(x), *outputs, *x.shape[1:], **options)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedops.runtime.layout import empty_map
-from fusedops.runtime.registry import below_autograd, differentiate, empty_gradient, gradients, kernel_op
+from fusedops.runtime.registry import differentiate, empty_gradient, gradients, kernel_op
 
 _INPUTS = "Tensor a, Tensor b, Tensor channel_gates, Tensor spatial_gates, bool mean"
 
@@ -39,7 +39,7 @@ class Exchange(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, channel_gates: Tensor, spatial_gates: Tensor, mean: bool) -> Any:
         ctx.save_for_backward(a, b, channel_gates, spatial_gates)
         ctx.mean = mean
-        return below_autograd(exchange, a, b, channel_gates, spatial_gates, mean)
+        return tuple(exchange(a, b, channel_gates, spatial_gates, mean))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

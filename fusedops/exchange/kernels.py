@@ -6,17 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.runtime.reduce import sum_into
-from fusedops.runtime.tiles import Tiles, find_tile, load_tile, pixel_view, store_tile, tile_kernel
+from fusedops.runtime.tiles import Tiles, find_tile, load_channels, load_tile, pixel_view, store_tile, tile_kernel
 
 
 @triton.jit
 def _load_gates(channel_gates, spatial_gates, tile, SIDE: tl.constexpr):
-    by_channel = tl.load(
-        channel_gates + (tile.batch * 2 + SIDE) * tile.channels + tile.channel, tile.channel < tile.channels, 0.0
-    )
+    by_channel = load_channels(channel_gates, tile.batch * 2 + SIDE, tile)
     start = spatial_gates.pointer + tile.batch * spatial_gates.batch + tl.cast(spatial_gates.channel, tl.int64) * SIDE
     by_pixel = tl.load(start + tile.pixel.to(tl.int64) * spatial_gates.pixel, tile.pixel < tile.pixels, 0.0)
-    return by_channel.to(tl.float32)[:, None], by_pixel.to(tl.float32)[None, :]
+    return by_channel[:, None], by_pixel.to(tl.float32)[None, :]
 
 
 @triton.jit

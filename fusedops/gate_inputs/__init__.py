@@ -2,26 +2,30 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusedops.gate_inputs.autograd import GateInputs
+from fusedops.gate_inputs.autograd import GateInputs, pixel_head
 from fusedops.runtime.backend import is_exporting, runs_kernels
+from fusedops.runtime.layers import is_stock
 
 
-def gate_inputs(a: Tensor, b: Tensor, projection: torch.nn.Conv2d) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns (a, b, summary, projection(a ‖ b)), where the (B, 4C) summary is the mean, then the max, of a ‖ b.
+def gate_inputs(a: Tensor, b: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns (a, b, summary, second(relu(first(a ‖ b)))), where the (B, 4C) summary is a ‖ b's mean, then its max.
 
     Use the a and b that come back: the kernels add all three gradients of each map as they compute them.
     The max's gradient goes to the first of tied pixels.
     """
-    weight, bias = projection.weight, projection.bias
-    assert bias is not None
-    if runs_kernels("gate_inputs", a):
-        return GateInputs.apply(a, b, weight.flatten(1).to(a.dtype), bias.to(a.dtype))
+    if is_stock(nn.Conv2d, first, second) and runs_kernels("gate_inputs", a):
+        assert second.bias is not None
+        a, b, summary, hidden = GateInputs.apply(a, b, first.weight.flatten(1).to(a.dtype))
+        logits = pixel_head(hidden, first.bias, second.weight.flatten(1))[0] + second.bias[:, None, None]
+        return a, b, summary, logits.to(a.dtype)
     summary = torch.cat([a.mean((2, 3)), b.mean((2, 3)), _plane_max(a), _plane_max(b)], dim=1)
-    from_a, from_b = weight.split(int(a.shape[1]), dim=1)
-    return a, b, summary, F.conv2d(a, from_a, bias) + F.conv2d(b, from_b)
+    return a, b, summary, second(F.relu(first(torch.cat([a, b], dim=1))))
 
 
 def _plane_max(x: Tensor) -> Tensor:
-    return x.amax((2, 3)) if is_exporting() else x.flatten(2).max(2).values
+    if is_exporting():
+        return x.amax((2, 3))
+    # The CPU's pooling is vectorised in both layouts, but a GPU's has no deterministic backward.
+    return F.adaptive_max_pool2d(x, 1).flatten(1) if x.device.type == "cpu" else x.flatten(2).max(2).values

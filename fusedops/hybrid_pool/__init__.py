@@ -22,6 +22,13 @@ def hybrid_pool_diff_conv(x: Tensor, base: Tensor, mix: Tensor, weight: Tensor, 
         weight: depthwise (C, 1, 3, 3), or dense (C, C, 3, 3).
         bias: (C,).
     """
+    return pool_and_convolve(x, base, mix, weight, bias, rectify=False)
+
+
+def pool_and_convolve(
+    x: Tensor, base: Tensor, mix: Tensor, weight: Tensor, bias: Tensor | None, rectify: bool
+) -> Tensor:
+    """`hybrid_pool_diff_conv` of x or, to `rectify`, of relu(x)."""
     x = arguments.activation("x", x)
     channels = x.shape[1]
     base = arguments.partner("base", base, x, x.shape)
@@ -31,11 +38,11 @@ def hybrid_pool_diff_conv(x: Tensor, base: Tensor, mix: Tensor, weight: Tensor, 
         bias = arguments.parameter("bias", bias, x, (channels,))
 
     if not runs_kernels("hybrid_pool_diff_conv", x):
-        pooled = torch_form.hybrid_pool(x, mix)
+        pooled = torch_form.hybrid_pool(F.relu(x) if rectify else x, mix)
     elif weight.shape[1] == 1:
-        return hybrid_pool(x, mix, base, weight, bias)[0]
+        return hybrid_pool(x, mix, base, weight, bias, rectify)[0]
     else:
-        pooled = hybrid_pool(x, mix, None, None, None)[0]
+        pooled = hybrid_pool(x, mix, None, None, None, rectify)[0]
     bias = None if bias is None else bias.to(x.dtype)
     convolved = F.conv2d(pooled, weight.to(x.dtype), bias, padding=1, groups=int(channels) // int(weight.shape[1]))
     return in_layout_of(convolved - base, x)

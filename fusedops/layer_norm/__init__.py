@@ -1,14 +1,16 @@
-"""Residual plus LayerNorm, for one stream or for two that are then concatenated."""
+"""Residual plus LayerNorm, alone or as the end of CMFFM's two streams."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fusedops.layer_norm.autograd import AddLayerNorm
+from fusedops.layer_norm.autograd import JoinedUpdates, residual_norm
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import runs_kernels
+from fusedops.runtime.layers import is_stock
 
 # A program holds whole rows in registers.
 MAX_CHANNELS = 4096
@@ -16,27 +18,28 @@ MAX_CHANNELS = 4096
 
 def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5) -> Tensor:
     """layer_norm(x + residual) over the last axis of (B, N, C) tokens."""
-    return joined_add_layer_norms([(x, residual, weight, bias)], [eps])
+    x = arguments.activation("x", x, "B, N, C")
+    residual = arguments.partner("residual", residual, x, x.shape)
+    weight = arguments.parameter("weight", weight, x, x.shape[2:])
+    bias = arguments.parameter("bias", bias, x, x.shape[2:])
+    eps = arguments.number("eps", eps)
+    if _runs_kernels(x):
+        return residual_norm(x, residual, weight, bias, eps)[0]
+    return F.layer_norm(x + residual, (int(x.shape[2]),), weight.to(x.dtype), bias.to(x.dtype), eps).to(x.dtype)
 
 
-def joined_add_layer_norms(streams: Sequence[Sequence[Tensor]], eps: Sequence[float]) -> Tensor:
-    """`add_layer_norm` of one or two (x, residual, weight, bias), written side by side along the channels."""
-    lead = arguments.activation("x", streams[0][0], "B, N, C")
-    checked = [
-        (
-            arguments.partner("x", x, lead, lead.shape) if index else lead,
-            arguments.partner("residual", residual, lead, lead.shape),
-            arguments.parameter("weight", weight, lead, lead.shape[2:]),
-            arguments.parameter("bias", bias, lead, lead.shape[2:]),
-        )
-        for index, (x, residual, weight, bias) in enumerate(streams)
+def joined_updates(tokens: Sequence[Tensor], hidden: Sequence[Tensor], linears: Any, norms: Any) -> Tensor:
+    """norm(tokens + linear(hidden)) for two streams, side by side along the channels."""
+    streams = list(zip(tokens, hidden, linears, norms))
+    if not (is_stock(nn.Linear, *linears) and is_stock(nn.LayerNorm, *norms) and _runs_kernels(tokens[0])):
+        return torch.cat([norm(linear(h) + x).to(x.dtype) for x, h, linear, norm in streams], dim=2)
+    a, b = [
+        (x, h, linear.weight.to(x.dtype), linear.bias.to(x.dtype), norm.weight, norm.bias)
+        for x, h, linear, norm in streams
     ]
-    channels = int(lead.shape[2])
-    limit = f"the LayerNorm kernels take at most {MAX_CHANNELS} channels" if channels > MAX_CHANNELS else None
-    if runs_kernels("add_layer_norm", lead[..., None], limit):
-        return AddLayerNorm.apply(list(eps), *checked[0], *(checked[1] if len(checked) > 1 else [None] * 4))
-    normed = [
-        F.layer_norm(x + residual, (channels,), weight.to(x.dtype), bias.to(x.dtype), epsilon).to(x.dtype)
-        for (x, residual, weight, bias), epsilon in zip(checked, eps)
-    ]
-    return normed[0] if len(normed) == 1 else torch.cat(normed, dim=2)
+    return JoinedUpdates.apply(*a, *b, norms[0].eps, norms[1].eps)
+
+
+def _runs_kernels(x: Tensor) -> bool:
+    limit = f"the LayerNorm kernels take at most {MAX_CHANNELS} channels" if int(x.shape[2]) > MAX_CHANNELS else None
+    return runs_kernels("add_layer_norm", x[..., None], limit)

@@ -13,7 +13,7 @@ from fusedops.runtime.strips import ENOUGH_PROGRAMS
 
 ELEMENTS_PER_TILE = 2048
 
-# Backward leaves two float32 rows of partial sums for this many rows, at most.
+# Backward leaves three float32 rows of partial sums for this many rows, at most.
 ROWS_PER_SUM = 128
 
 
@@ -53,7 +53,7 @@ def add_layer_norm_backward(
     residual,
     grad_sum,
     weight,
-    affine_sums,
+    sums,
     eps,
     tokens,
     run,
@@ -61,28 +61,28 @@ def add_layer_norm_backward(
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ):
-    """The gradient of the sum for `run` tokens, and their partial sums towards the weight's and the bias's."""
+    """The gradient of the sum for `run` tokens, and their partial sums towards the weight's, the bias's and its own."""
     blocks = tl.cdiv(tokens, run)
     batch = (tl.program_id(0) // blocks).to(tl.int64)
     start, channel = tl.program_id(0) % blocks * run, tl.arange(0, CHANNELS)
     gain = tl.load(weight + channel, channel < channels, 0.0).to(tl.float32)
-    to_weight, to_bias = tl.zeros((TOKENS, CHANNELS), tl.float32), tl.zeros((TOKENS, CHANNELS), tl.float32)
+    zeros = tl.zeros((TOKENS, CHANNELS), tl.float32)
+    totals = (zeros, zeros, zeros)
     for first in range(start, tl.minimum(start + run, tokens), TOKENS):
         token = first + tl.arange(0, TOKENS)
         mask = (token < tokens)[:, None] & (channel < channels)[None, :]
         incoming = tl.load(_address(grad, batch, token, channel), mask, 0.0).to(tl.float32)
         normal, inverse_std = _normalised(x, residual, batch, token, channel, mask, channels, eps)
-        to_weight += incoming * normal
-        to_bias += incoming
+        scaled = incoming * gain[None, :]
+        along, mean = tl.sum(scaled * normal, 1) / channels, tl.sum(scaled, 1) / channels
+        result = tl.where(mask, (scaled - normal * along[:, None] - mean[:, None]) * inverse_std, 0.0)
         if grad_sum is not None:
-            scaled = incoming * gain[None, :]
-            along, mean = tl.sum(scaled * normal, 1) / channels, tl.sum(scaled, 1) / channels
-            result = (scaled - normal * along[:, None] - mean[:, None]) * inverse_std
             tl.store(_address(grad_sum, batch, token, channel), result, mask)
-    if affine_sums is not None:
-        sums = affine_sums + tl.program_id(0).to(tl.int64) * 2 * channels + channel
-        tl.store(sums, tl.sum(to_weight, 0), channel < channels)
-        tl.store(sums + channels, tl.sum(to_bias, 0), channel < channels)
+        totals = (totals[0] + incoming * normal, totals[1] + incoming, totals[2] + result)
+    if sums is not None:
+        for index in tl.static_range(3):
+            row = tl.program_id(0).to(tl.int64) * 3 + index
+            tl.store(sums + row * channels + channel, tl.sum(totals[index], 0), channel < channels)
 
 
 def _view(x: Tensor | None) -> tuple[Any, ...] | None:
@@ -94,31 +94,35 @@ def _tile(channels: int) -> dict[str, int]:
     return {"TOKENS": max(1, ELEMENTS_PER_TILE // padded), "CHANNELS": padded, "num_warps": 8}
 
 
-def forward(outputs: list[Tensor], streams: list[Tensor], eps: list[float]) -> None:
-    batch, tokens, channels = streams[0].shape
+def forward(outputs: list[Tensor], x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
+    batch, tokens, channels = x.shape
     tile = _tile(channels)
-    for index, out in enumerate(outputs[0].chunk(len(eps), dim=2)):
-        x, residual, weight, bias = streams[4 * index : 4 * index + 4]
-        arguments = (_view(x), _view(residual), _view(out), weight.contiguous(), bias.contiguous(), eps[index])
-        launch(
-            add_layer_norm_forward,
-            batch * ceil_div(tokens, tile["TOKENS"]),
-            x.device,
-            *arguments,
-            tokens,
-            channels,
-            **tile,
-        )
+    arguments = (*map(_view, (x, residual, *outputs)), weight.contiguous(), bias.contiguous(), eps, tokens, channels)
+    launch(add_layer_norm_forward, batch * ceil_div(tokens, tile["TOKENS"]), x.device, *arguments, **tile)
 
 
-def backward(outputs: list[Tensor | None], grad: Tensor, stream: list[Tensor], eps: float, needs: list[bool]) -> None:
-    (grad_sum, grad_weight, grad_bias), (x, residual, weight, _) = outputs, stream
+def joined_forward(outputs: list[Tensor], a: list[Tensor], b: list[Tensor], *eps: float) -> None:
+    for half, (x, residual, weight, bias), epsilon in zip(outputs[0].chunk(2, dim=2), (a, b), eps):
+        forward([half], x, residual, weight, bias, epsilon)
+
+
+def backward(
+    outputs: list[Tensor | None],
+    grad: Tensor,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    needs: list[bool],
+) -> None:
+    grad_sum, *by_channel = outputs
     batch, tokens, channels = x.shape
     tile = _tile(channels)
     run = max(1, min(ROWS_PER_SUM, batch * tokens // ENOUGH_PROGRAMS) // tile["TOKENS"]) * tile["TOKENS"]
     programs = batch * ceil_div(tokens, run)
-    sums = x.new_empty((programs, 2, channels), dtype=torch.float32) if any(needs[1:]) else None
+    sums = x.new_empty((programs, 3, channels), dtype=torch.float32) if any(needs[1:]) else None
     arguments = (*map(_view, (grad, x, residual, grad_sum)), weight.contiguous(), sums, eps, tokens, run, channels)
     launch(add_layer_norm_backward, programs, x.device, *arguments, **tile)
     if sums is not None:
-        sum_into((sums[:, 0], grad_weight), (sums[:, 1], grad_bias))
+        sum_into(*zip(sums.unbind(1), by_channel))

@@ -1,14 +1,18 @@
 """Cross-Modal Feature Fusion Module (CMEE-Det, Eqs. 12 to 19)."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedops.depthwise import depthwise_conv3x3
-from fusedops.layer_norm import joined_add_layer_norms
+from fusedops.depthwise import depthwise_then_relu
+from fusedops.layer_norm import joined_updates
 from fusedops.nn.attention import ContextAttention, TokenAttention
 from fusedops.nn.common import NormLayer, Pair, reduced, two_maps
 from fusedops.runtime import arguments
+from fusedops.runtime.backend import is_exporting
+from fusedops.runtime.layers import is_stock, linear
 from fusedops.runtime.layout import in_layout_of, to_map, to_tokens
 
 ATTENTIONS = {"tokens": TokenAttention, "context": ContextAttention}
@@ -52,14 +56,30 @@ class CMFFM(nn.Module):
     def forward(self, a: Pair, b: Tensor | None = None) -> Tensor:
         a, b = two_maps(a, b, self.channels)
         joint = to_map(self._interact([to_tokens(a), to_tokens(b)], a), a)
-        local = depthwise_conv3x3(self.reduce(joint), self.depthwise.weight, self.depthwise.bias, "relu")
-        return in_layout_of(self.norm(self.shortcut(joint) + self.expand_norm(self.expand(local))), a)
+        shortcut, local = self._shortcut_and_reduce(joint)
+        local = self.expand_norm(self.expand(depthwise_then_relu(local, self.depthwise)))
+        return in_layout_of(self.norm(shortcut + local), a)
 
     def _interact(self, tokens: list[Tensor], like: Tensor) -> Tensor:
         """Eqs. 12 to 18: both streams' updated tokens, side by side."""
-        kept, shared = zip(*[F.relu(narrow(x)).chunk(2, dim=2) for narrow, x in zip(self.narrow, tokens)])
-        attended = self.attention(shared, like)
-        updates = [widen(torch.cat([y, t], dim=2)) for widen, y, t in zip(self.widen, kept, attended)]
-        norms: list[nn.LayerNorm] = list(self.stream_norm)  # type: ignore[arg-type]
-        streams = [(x, update, norm.weight, norm.bias) for x, update, norm in zip(tokens, updates, norms)]
-        return joined_add_layer_norms(streams, [norm.eps for norm in norms])
+        (kept_a, shared_a), (kept_b, shared_b) = [
+            _narrowed(layer, x).chunk(2, dim=2) for layer, x in zip(self.narrow, tokens)
+        ]
+        attended_a, attended_b = self.attention([shared_a, shared_b], like)
+        hidden = [torch.cat([kept_a, attended_a], dim=2), torch.cat([kept_b, attended_b], dim=2)]
+        return joined_updates(tokens, hidden, self.widen, self.stream_norm)
+
+    def _shortcut_and_reduce(self, joint: Tensor) -> tuple[Tensor, Tensor]:
+        """Both 1x1s as one product, which reads the joint map once and gives it one gradient."""
+        if not is_stock(nn.Conv2d, self.shortcut, self.reduce) or self.reduce.bias is None:
+            return self.shortcut(joint), self.reduce(joint)
+        weight = torch.cat([self.shortcut.weight, self.reduce.weight])
+        both = F.conv2d(joint, weight, F.pad(self.reduce.bias, (self.channels, 0)))
+        shortcut, local = both.split([self.channels, self.reduce.out_channels], dim=1)
+        # A copy, or backward would keep the shortcut alive too.
+        return shortcut, local.contiguous(memory_format=torch.channels_last)
+
+
+def _narrowed(layer: Any, tokens: Tensor) -> Tensor:
+    in_place = is_stock(nn.Linear, layer) and not is_exporting()
+    return F.relu(linear(tokens, layer.weight, layer.bias) if in_place else layer(tokens))

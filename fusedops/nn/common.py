@@ -22,6 +22,12 @@ def separable(channels: int, norm_layer: NormLayer) -> nn.Sequential:
     )
 
 
+def run(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
 def reduced(channels: int, reduction: int) -> int:
     arguments.positive_int("channels", channels)
     arguments.positive_int("reduction", reduction)

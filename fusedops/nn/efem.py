@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from fusedops.hybrid_pool import hybrid_pool_diff_conv
-from fusedops.nn.common import NormLayer, one_map, separable
+from fusedops.hybrid_pool import pool_and_convolve
+from fusedops.nn.common import NormLayer, one_map, run, separable
 from fusedops.runtime import arguments
-from fusedops.sigmoid_gate import sigmoid_gate
+from fusedops.runtime.layers import is_stock
+from fusedops.sigmoid_gate import sigmoid_gate, three_uses
 
 
 class Mix(nn.Module):
@@ -49,8 +50,11 @@ class EFEM(nn.Module):
         self.gate = nn.Sequential(nn.Conv2d(channels, channels, 1, bias=False), norm_layer(channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = one_map("x", x, self.channels)
-        return self.enhance(x, hybrid_pool_diff_conv(self.smooth(x), x, self.mix(), self.edge.weight))
+        source, base, x = three_uses(one_map("x", x, self.channels))
+        *layers, last = self.smooth
+        rectify = is_stock(nn.Sequential, self.smooth) and is_stock(nn.ReLU, last)
+        smooth = run(layers, source) if rectify else self.smooth(source)
+        return self.enhance(x, pool_and_convolve(smooth, base, self.mix(), self.edge.weight, self.edge.bias, rectify))
 
     def enhance(self, x: Tensor, edge: Tensor) -> Tensor:
         """Eqs. 5 and 6, for an edge map however it was made."""

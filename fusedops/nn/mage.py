@@ -28,9 +28,11 @@ class MAGE(nn.Module):
         self.spatial_out = nn.Conv2d(hidden, 2, 1)
 
     def forward(self, a: Pair, b: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        a, b, summary, hidden = gate_inputs(*two_maps(a, b, self.channels), self.spatial_hidden)
+        a, b, summary, spatial_logits = gate_inputs(
+            *two_maps(a, b, self.channels), self.spatial_hidden, self.spatial_out
+        )
         channel_gates = self.channel_out(F.relu(self.channel_hidden(summary))).sigmoid()
-        spatial_gates = self.spatial_out(F.relu(hidden)).sigmoid()
+        spatial_gates = spatial_logits.sigmoid()
         return gated_exchange(a, b, channel_gates.reshape(-1, 2, self.channels), spatial_gates, combine=self.combine)
 
     def extra_repr(self) -> str:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from fusedops.depthwise import activation_then_depthwise
 from fusedops.dynamic_conv import checked_dilations, dynamic_dilated_conv
 from fusedops.dynamic_conv.taps import POOLED_SIZE
-from fusedops.nn.common import NormLayer, one_map, separable
+from fusedops.nn.common import NormLayer, one_map, run, separable
 from fusedops.runtime import arguments
+from fusedops.runtime.layers import is_stock
 from fusedops.runtime.layout import in_layout_of
 
 
@@ -28,7 +30,10 @@ class MSFFM(nn.Module):
         x = one_map("x", x, self.channels)
         # Unscaled, a constant input of 30 overflows float16. The BN that follows cancels the scale.
         context = dynamic_dilated_conv(x, dilations=self.dilations, scale=1 / (POOLED_SIZE**2 * len(self.dilations)))
-        return in_layout_of(self.refine(self.pointwise(context)), x)
+        if not is_stock(nn.Sequential, self.pointwise, self.refine):
+            return in_layout_of(self.refine(self.pointwise(context)), x)
+        (*before, activation), (depthwise, *after) = self.pointwise, self.refine
+        return in_layout_of(run(after, activation_then_depthwise(run(before, context), activation, depthwise)), x)
 
     def extra_repr(self) -> str:
         return f"dilations={self.dilations}"

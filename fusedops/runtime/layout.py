@@ -25,8 +25,8 @@ def in_layout_of(x: Tensor, like: Tensor) -> Tensor:
 
 
 def to_tokens(x: Tensor) -> Tensor:
-    """(B, C, H, W) as contiguous (B, H * W, C): free for a channels-last map."""
-    return x.permute(0, 2, 3, 1).flatten(1, 2).contiguous()
+    """(B, C, H, W) as (B, H * W, C): a view, if the map is dense in either layout."""
+    return x.permute(0, 2, 3, 1).flatten(1, 2)
 
 
 def to_map(tokens: Tensor, like: Tensor) -> Tensor:

@@ -44,13 +44,19 @@ def kernel_op(parameters: str, launcher: str) -> Callable[[Callable[..., Any]], 
 
 
 def differentiate(op: Any, function: type[torch.autograd.Function]) -> None:
-    """Make `op` differentiable through `function`, whose forward calls it by `below_autograd`."""
-    _library.impl(op, lambda *args: list(function.apply(*args)), "Autograd")
+    """Make `op` differentiable through `function`, which takes the same arguments, returns a tuple and may call it."""
+
+    def dispatch(*args: Any) -> list[Tensor]:
+        if needs_backward(args):
+            return list(function.apply(*args))
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*args)
+
+    _library.impl(op, dispatch, "Autograd")
 
 
-def below_autograd(op: Any, *args: Any) -> tuple[Tensor, ...]:
-    with torch._C._AutoDispatchBelowAutograd():
-        return tuple(op(*args))
+def needs_backward(args: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
 def gradients(op: Any, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:

@@ -68,6 +68,7 @@ class Strips:
         self.options = {
             "LANES": block,
             "COLUMNS": columns,
+            "GRAIN": math.gcd(width, columns),
             "CHANNELS_LAST": self.channels_last,
             "UNROLL": 1 if narrow else config["unroll"],
             "num_warps": config["warps"],
@@ -94,8 +95,9 @@ class Lanes(NamedTuple):
     index: Any
     count: Any
     channel: Any
+    height: Any
     first_row: Any
-    end_row: Any
+    owned_rows: Any
     first_column: Any
     inside: Any  # For each column of the strip and its halo, whether it is in the map.
 
@@ -109,8 +111,10 @@ def find_lanes(
     HALO: tl.constexpr,
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    GRAIN: tl.constexpr,
     CHANNELS_LAST: tl.constexpr,
 ):
+    """GRAIN divides both the width and COLUMNS, so that many columns share a mask: a thread has only seven."""
     strips = (width + COLUMNS - 1) // COLUMNS
     per_plane = strips * ((height + rows - 1) // rows)
     count = per_plane * channels
@@ -126,9 +130,22 @@ def find_lanes(
     limit = tl.where(index < count, width, 0).to(tl.uint32)
     inside = ()
     for j in tl.static_range(-HALO, COLUMNS + HALO):
-        inside += ((first_column + j).to(tl.uint32) < limit,)
+        inside += ((first_column + (j + HALO * GRAIN) // GRAIN * GRAIN - HALO * GRAIN).to(tl.uint32) < limit,)
     batch = (tl.program_id(0) // blocks).to(tl.int64)
-    return Lanes(batch, index, count, channel, first_row, tl.minimum(first_row + rows, height), first_column, inside)
+    return Lanes(
+        batch, index, count, channel, height, first_row, tl.minimum(rows, height - first_row), first_column, inside
+    )
+
+
+@triton.jit
+def in_map(lanes, step):
+    """Whether the row `step` below each lane's first is in the map."""
+    return (lanes.first_row + step).to(tl.uint32) < lanes.height.to(tl.uint32)
+
+
+@triton.jit
+def owns(lanes, step):
+    return tl.cast(step, tl.uint32) < lanes.owned_rows.to(tl.uint32)
 
 
 @triton.jit
@@ -160,22 +177,30 @@ def _log2(count):
 
 
 @triton.jit
-def load_row(view, start, step, lanes, wanted, HALO: tl.constexpr, COLUMNS: tl.constexpr):
+def _widen(x):
+    if x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32 if x.dtype.is_floating() else tl.int32)
+
+
+@triton.jit
+def load_row(view, start, step, lanes, HALO: tl.constexpr, COLUMNS: tl.constexpr, OWNED_ONLY: tl.constexpr = False):
     """The row `step` below `start`, from HALO columns left of the strip to HALO right of it, in float32.
 
-    It is zero outside the map and in lanes where it isn't `wanted`.
+    It is zero outside the map. Kernels ask for a row one step before they use it, to compute while it arrives.
     """
     vectors: tl.constexpr = _vectors(HALO, COLUMNS, view.align)
     known: tl.constexpr = (len(lanes.inside) - COLUMNS) // 2
     pointers = start + tl.cast(step, tl.int64) * (view.row // view.align * view.align)
+    wanted = owns(lanes, step) if OWNED_ONLY else in_map(lanes, step)
     values = ()
     for v in tl.static_range(len(vectors)):
         mask = wanted & lanes.inside[known + vectors[v][0]]
         first = pointers + vectors[v][0] * view.column
         if vectors[v][1] == 1:
-            values += (tl.load(first, mask, 0.0).to(tl.float32),)
+            values += (_widen(tl.load(first, mask, 0.0)),)
         else:
-            parts = (tl.load(first[:, None] + tl.arange(0, vectors[v][1]), mask[:, None], 0.0).to(tl.float32),)
+            parts = (_widen(tl.load(first[:, None] + tl.arange(0, vectors[v][1]), mask[:, None], 0.0)),)
             for level in tl.static_range(_log2(vectors[v][1])):
                 evens, odds = (), ()
                 for p in tl.static_range(len(parts)):
@@ -194,7 +219,7 @@ def store_row(view, start, step, lanes, values):
     vectors: tl.constexpr = _vectors(0, len(values), view.align)
     known: tl.constexpr = (len(lanes.inside) - len(values)) // 2
     pointers = start + tl.cast(step, tl.int64) * (view.row // view.align * view.align)
-    owned = tl.cast(step, tl.uint32) < (lanes.end_row - lanes.first_row).to(tl.uint32)
+    owned = owns(lanes, step)
     for v in tl.static_range(len(vectors)):
         mask = owned & lanes.inside[known + vectors[v][0]]
         first = pointers + vectors[v][0] * view.column
@@ -231,12 +256,20 @@ def load_taps(weight, lanes, COUNT: tl.constexpr):
 
 
 @triton.jit
-def filled(lanes, value, COUNT: tl.constexpr):
-    """A row of COUNT columns that all hold `value`."""
-    column = tl.zeros(lanes.index.shape, tl.float32) + value
+def zero_row(lanes, COUNT: tl.constexpr, DTYPE: tl.constexpr = tl.float32):
+    column = tl.zeros(lanes.index.shape, DTYPE)
     columns = ()
     for _ in tl.static_range(COUNT):
         columns += (column,)
+    return columns
+
+
+@triton.jit
+def rectified(row, RECTIFY: tl.constexpr):
+    """The row after a ReLU, if RECTIFY."""
+    columns = ()
+    for j in tl.static_range(len(row)):
+        columns += (tl.maximum(row[j], 0.0, tl.PropagateNan.ALL) if RECTIFY else row[j],)
     return columns
 
 

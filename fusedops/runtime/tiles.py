@@ -100,3 +100,9 @@ def store_tile(view, tile, values):
     if view is not None:
         pointers, mask = _address(view, tile, tile.pixel)
         tl.store(pointers, values, mask)
+
+
+@triton.jit
+def load_channels(table, row, tile):
+    """The tile's channels from one row of a contiguous (rows, C) tensor, in float32."""
+    return tl.load(table + row * tile.channels + tile.channel, tile.channel < tile.channels, 0.0).to(tl.float32)

@@ -24,6 +24,19 @@ def sigmoid_gate_backward(
     store_tile(grad_logits, tile, incoming * values * gate * (1 - gate))
 
 
+@tile_kernel
+def add_maps(maps, out, channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr):
+    tile = find_tile(channels, pixels, width, CHANNELS, PIXELS)
+    total = load_tile(maps[0], tile)
+    for index in tl.static_range(1, len(maps)):
+        total += load_tile(maps[index], tile)
+    store_tile(out, tile, total)
+
+
+def add(outputs: list[Tensor], grads: list[Tensor], needs: list[bool]) -> None:
+    Tiles("sigmoid_gate", outputs[0]).launch(add_maps, tuple(map(pixel_view, grads)), pixel_view(outputs[0]))
+
+
 def forward(outputs: list[Tensor], x: Tensor, logits: Tensor) -> None:
     Tiles("sigmoid_gate", x).launch(sigmoid_gate_forward, *map(pixel_view, (x, logits, *outputs)))
 

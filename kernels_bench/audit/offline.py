@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import fusedops
 from fusedops.runtime import hardware, launch
+from fusedops.runtime.layout import memory_format
 
 # Shared memory that one program may use, in bytes.
 SHARED_MEMORY = {
@@ -47,6 +48,17 @@ class Launch:
         return found
 
 
+# The convolutions, and where their input is among the arguments.
+_CONVOLUTIONS = {torch.ops.aten.convolution.default: 0, torch.ops.aten.convolution_backward.default: 1}
+
+
+def _in_layout_of_input(result: Any, x: Tensor) -> Any:
+    """cuDNN answers a channels-last input in kind, but the meta device always answers contiguously."""
+    if isinstance(result, Tensor):
+        return torch.empty_like(result, memory_format=memory_format(x))
+    return None if result[0] is None else _in_layout_of_input(result[0], x), *result[1:]
+
+
 class _RunLaunchers(TorchDispatchMode):
     """Meta tensors would reach an op's fake; this sends them to its real implementation."""
 
@@ -59,6 +71,8 @@ class _RunLaunchers(TorchDispatchMode):
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
         result = func(*args, **(kwargs or {}))
+        if func in _CONVOLUTIONS:
+            result = _in_layout_of_input(result, args[_CONVOLUTIONS[func]])
         if self.on_call is not None:
             self.on_call(func, args, kwargs or {}, result)
         return result

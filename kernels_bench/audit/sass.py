@@ -22,8 +22,8 @@ class Code:
     """The opcodes of the longest innermost loop, or of the whole kernel if it has no loop. NVIDIA only."""
 
 
-def read(compiled: Any, has_loop: bool = True) -> Code:
-    return _read_nvidia(compiled, has_loop) if "cubin" in compiled.asm else _read_amd(compiled)
+def read(compiled: Any) -> Code:
+    return _read_nvidia(compiled) if "cubin" in compiled.asm else _read_amd(compiled)
 
 
 def disassemble(cubin: bytes) -> str:
@@ -38,7 +38,7 @@ def _number(pattern: str, text: str) -> int:
     return int(re.findall(pattern, text)[0])
 
 
-def _read_nvidia(compiled: Any, has_loop: bool) -> Code:
+def _read_nvidia(compiled: Any) -> Code:
     text = disassemble(compiled.asm["cubin"])
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);", text)
     code = [(int(address, 16), opcode, operands) for address, opcode, operands in lines if opcode != "NOP"]
@@ -51,7 +51,7 @@ def _read_nvidia(compiled: Any, has_loop: bool) -> Code:
             _load_bytes(opcode) for opcode in opcodes if opcode.startswith("LDG") and opcode != "LDGDEPBAR"
         ),
         tensor_cores=any("MMA" in opcode and not opcode.startswith("HFMA") for opcode in opcodes),
-        main_loop=_main_loop(code) if has_loop else opcodes,
+        main_loop=_main_loop(code),
     )
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.runtime.launch import ceil_div, launch
-from fusedops.runtime.tiles import Tiles, find_tile, load_tile, pixel_view, store_tile, tile_kernel
+from fusedops.runtime.tiles import Tiles, find_tile, load_channels, load_tile, pixel_view, store_tile, tile_kernel
 
 # Tiles that a program folds together before it reduces across threads, which costs far more than a tile does.
 TILES_PER_PROGRAM = 8
@@ -71,17 +71,18 @@ def mean_max_finish(sums, maxima, run_peaks, summary, peaks, joint_channels, run
 
 @tile_kernel
 def mean_max_backward(
-    grads, totals, grad_summary, peaks, channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr
+    grads, projected, totals, grad_summary, peaks, channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr
 ):
-    """totals = grads + the mean's gradient everywhere + the max's at its pixel, for one tile of both maps."""
+    """totals = grads + projected + the mean's gradient everywhere + the max's at its pixel, for one tile of both maps."""
     tile = find_tile(channels, pixels, width, CHANNELS, PIXELS)
     mask = tile.channel < channels
     for side in tl.static_range(2):
-        to_mean = tl.load(grad_summary + (4 * tile.batch + side) * channels + tile.channel, mask, 0.0).to(tl.float32)
-        to_max = tl.load(grad_summary + (4 * tile.batch + 2 + side) * channels + tile.channel, mask, 0.0).to(tl.float32)
+        to_mean = load_channels(grad_summary, 4 * tile.batch + side, tile)
+        to_max = load_channels(grad_summary, 4 * tile.batch + 2 + side, tile)
         peak = tl.load(peaks + (2 * tile.batch + side) * channels + tile.channel, mask, 0)
         at_peak = tl.where(peak[:, None] == tile.pixel[None, :], to_max[:, None], 0.0)
-        store_tile(totals[side], tile, load_tile(grads[side], tile) + (to_mean / pixels)[:, None] + at_peak)
+        incoming = load_tile(grads[side], tile) + load_tile(projected[side], tile)
+        store_tile(totals[side], tile, incoming + (to_mean / pixels)[:, None] + at_peak)
 
 
 def forward(outputs: list[Tensor], a: Tensor, b: Tensor) -> None:
@@ -96,9 +97,13 @@ def forward(outputs: list[Tensor], a: Tensor, b: Tensor) -> None:
 
 
 def backward(
-    outputs: list[Tensor | None], grads: list[Tensor], grad_summary: Tensor, peaks: Tensor, *_: object
+    outputs: list[Tensor | None],
+    grads: list[Tensor],
+    grad_joint: Tensor,
+    grad_summary: Tensor,
+    peaks: Tensor,
+    needs: list[bool],
 ) -> None:
-    like = next((total for total in outputs if total is not None), None)
-    if like is not None:
-        views = (tuple(map(pixel_view, grads)), tuple(map(pixel_view, outputs)))
-        Tiles("mean_max_backward", like).launch(mean_max_backward, *views, grad_summary.contiguous(), peaks)
+    halves = grad_joint.chunk(2, dim=1)
+    views = (tuple(map(pixel_view, pair)) for pair in (grads, halves, outputs))
+    Tiles("mean_max_backward", halves[0]).launch(mean_max_backward, *views, grad_summary.contiguous(), peaks)

@@ -1,0 +1,61 @@
+"""Context attention through the Gram matrix: kᵀv is W_k (uᵀu) W_vᵀ, so neither k nor v is computed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedops.runtime.backend import is_exporting
+
+# A softmax weight this far below the largest is zero in float32.
+NEGLIGIBLE_LOGIT = -100.0
+
+
+def context_attention(queries: Tensor, others: Tensor, kv_weight: Tensor, heads: int) -> Tensor:
+    """queries · softmax(d^-½ kᵀv) for each head, where `kv_weight` projects the (B, N, width) `others` to k and v."""
+    width = int(kv_weight.shape[1])
+    dtype = torch.promote_types(others.dtype, torch.float32)
+    # kᵀv sums over all tokens, and overflows float16.
+    with torch.autocast("cpu" if others.is_meta else others.device.type, enabled=False):
+        keys, values = kv_weight.to(dtype).reshape(2, heads, width // heads, width).unbind()
+        values = values.transpose(1, 2) * (width // heads) ** -0.5
+        if is_exporting():
+            logits = _logits_within_half_range(others.to(dtype), keys, values)
+        else:
+            gram = _WideGram.apply(others) if others.dtype != dtype else others.mT @ others
+            logits = (keys.flatten(0, 1) @ gram).unflatten(1, (heads, -1)) @ values
+        context = logits.softmax(2).to(queries.dtype)
+    # One block-diagonal product serves all heads, with no transposed copy of the tokens.
+    on_diagonal = torch.eye(heads, dtype=context.dtype, device=context.device)[:, None, :, None]
+    return queries @ (context[:, :, :, None] * on_diagonal).reshape(-1, width, width)
+
+
+def _logits_within_half_range(tokens: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """The logits less their max, for engines that run a graph wholly in half: a mean, scaled back up in two steps."""
+    root_count = torch.full_like(tokens[:1, :, :1], 1 / 256).sum().sqrt() * 16
+    scaled = tokens / root_count
+    logits = keys @ (scaled.transpose(1, 2) @ scaled)[:, None] @ values
+    logits = logits - logits.amax(2, keepdim=True)
+    for _ in range(2):
+        logits = torch.maximum(logits, NEGLIGIBLE_LOGIT / root_count) * root_count
+    return logits
+
+
+class _WideGram(torch.autograd.Function):
+    """uᵀu of 16-bit tokens in float32, with no float32 copy of them kept."""
+
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor) -> Tensor:
+        ctx.save_for_backward(tokens)
+        if tokens.device.type in ("cuda", "meta") and _HAS_WIDE_BMM:
+            return torch.bmm(tokens.mT, tokens, out_dtype=torch.float32)
+        wide = tokens.float()
+        return wide.mT @ wide
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (tokens,) = ctx.saved_tensors
+        return tokens @ (grad + grad.mT).to(tokens.dtype)
+
+
+_HAS_WIDE_BMM = hasattr(torch.ops.aten.bmm, "dtype") and torch.version.hip is None

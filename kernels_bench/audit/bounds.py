@@ -1,0 +1,66 @@
+"""Lower bounds on a kernel's time on an H100, from its main loop and its bytes."""
+
+import math
+from dataclasses import dataclass
+
+from kernels_bench.audit.offline import Launch
+from kernels_bench.audit.sass import Code
+from kernels_bench.audit.traffic import tensor_bytes
+
+# What an H100 SXM can do in a microsecond: bytes copied, thread-instructions, exponentials, 16-bit matrix FLOPs.
+LIMITS = {"bytes": 3.0e6, "instructions": 33e6, "exponentials": 3.9e6, "matmul": 800e6}
+
+# The matrix products that each attention kernel does for a score.
+PRODUCTS = {"attention_forward": 2, "attention_backward_queries": 3, "attention_backward_keys": 4}
+
+DYNAMIC_CONV_INSTRUCTIONS = {"channels_last": 100, "contiguous": 40}
+BOUND_BY_BYTES = ("hybrid_pool", "dynamic_conv_pool", "exchange", "sigmoid_gate", "mean_max", "pixel_head", "add_maps")
+
+
+@dataclass(frozen=True)
+class Bound:
+    instructions: float
+    microseconds: dict[str, float]
+
+    @property
+    def limit(self) -> str:
+        return max(self.microseconds, key=self.microseconds.__getitem__)
+
+
+def _outputs_per_trip(call: Launch) -> int | None:
+    """What one program produces in one trip round its main loop."""
+    named = call.named
+    for axes in (
+        ("LANES", "COLUMNS", "UNROLL"),
+        ("QUERIES", "KEYS"),
+        ("CHANNELS", "PIXELS"),
+        ("CHANNELS", "TOKENS"),
+        ("CHANNELS", "COLUMNS", "UNROLL"),
+    ):
+        if all(axis in named for axis in axes):
+            return math.prod(named[axis] for axis in axes)
+    return 16 * 16 * named["ROWS"] if "banded" in call.name else None
+
+
+def bound(call: Launch, code: Code) -> Bound | None:
+    """Halos, prologues and idle lanes are left out, so the true time can only be longer."""
+    per_trip, named = _outputs_per_trip(call), call.named
+    if per_trip is None:
+        return None
+    instructions = len(code.main_loop) * 32 * named["num_warps"] / per_trip
+    work = {"bytes": float(tensor_bytes(call.tensors)), "exponentials": 0.0, "matmul": 0.0}
+    if call.name in PRODUCTS:
+        outputs = named["batches"] * named["heads"] * sum(named[f"queries_{s}"] * named[f"keys_{s}"] for s in "ab")
+        work |= {"exponentials": outputs, "matmul": 2 * named["PADDED"] * PRODUCTS[call.name] * outputs}
+    else:
+        outputs = call.tensors[0].numel()
+    work["instructions"] = instructions * outputs
+    return Bound(instructions, {limit: work[limit] / rate for limit, rate in LIMITS.items()})
+
+
+def missed_target(kernel: str, layout: str, found: Bound) -> str | None:
+    if kernel.startswith(BOUND_BY_BYTES):
+        return None if found.limit == "bytes" else f"is bound by {found.limit}, not bytes"
+    if kernel.startswith("dynamic_conv") and found.instructions > DYNAMIC_CONV_INSTRUCTIONS[layout]:
+        return f"takes {found.instructions:.1f} instructions an output, more than {DYNAMIC_CONV_INSTRUCTIONS[layout]}"
+    return None

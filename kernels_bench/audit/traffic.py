@@ -1,0 +1,76 @@
+"""Counts a forward and backward pass on meta tensors: launches, bytes moved, and bytes kept in between."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from kernels_bench.audit.offline import Launch, recording
+from kernels_bench.cases import as_tuple
+
+aten = torch.ops.aten
+
+# These take a tensor only for its shape.
+_FACTORIES = (aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_ones, aten.new_full)
+_FREE = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    kernels: list[Launch]
+    launches: int
+    """Our kernels and PyTorch's calls together."""
+    moved: int
+    """Bytes of every tensor handed to or returned by a launch, scratch buffers included."""
+    kept: int
+    """Bytes saved for backward, beyond the inputs and parameters."""
+
+
+def fused_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """SDPA as a GPU runs it. On meta tensors the public function would write the scores out."""
+    return aten._scaled_dot_product_flash_attention(q, k, v)[0]
+
+
+def tensor_bytes(tensors: Iterable[Any]) -> int:
+    """A broadcast axis is read once."""
+    return sum(
+        math.prod(size for size, stride in zip(x.shape, x.stride()) if stride) * x.element_size()
+        for x in tensors
+        if isinstance(x, Tensor)
+    )
+
+
+def count(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    parameters: Iterable[Tensor] = (),
+    architecture: str = "sm_90",
+) -> Traffic:
+    calls: list[int] = []
+    saved: dict[Any, int] = {}
+    leaves = [*inputs, *parameters]
+
+    def on_call(func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if not func.is_view and func.overloadpacket not in _FREE:
+            read = () if func.overloadpacket in _FACTORIES else tree_leaves((args, kwargs))
+            calls.append(tensor_bytes([*read, *tree_leaves(result)]))
+
+    def on_save(x: Tensor) -> Tensor:
+        saved[x.untyped_storage()] = x.untyped_storage().nbytes()
+        return x
+
+    with recording(architecture, on_call) as kernels:
+        with torch.autograd.graph.saved_tensors_hooks(on_save, lambda x: x):
+            outputs = as_tuple(function(*inputs))
+        torch.autograd.grad(outputs, leaves, [torch.empty_like(out) for out in outputs])
+    given = {leaf.untyped_storage() for leaf in leaves}
+    return Traffic(
+        kernels,
+        launches=len(kernels) + len(calls),
+        moved=sum(calls) + sum(tensor_bytes(kernel.tensors) for kernel in kernels),
+        kept=sum(size for storage, size in saved.items() if storage not in given),
+    )
