@@ -6,21 +6,24 @@ Without a GPU this runs as a process of its own, since Triton chooses its interp
 import os
 import subprocess
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import fusedops
-from fusedet.zoo import create_model
+from fusedet.zoo import create_model, family_of
 
 SIZE = 64
+# One fused stage runs every kernel of a detector, and is as much as the interpreter does in a few seconds.
+SMALL: dict[str, dict[str, Any]] = {"cmee": {"stages": [3], "width": 1 / 16}, "trimodal": {"stages": [2]}}
 GRADIENT_TOLERANCE = 0.02  # a miscompiled kernel is off by far more, and a ReLU that rounding flips by less
 
 
 def step_differences(name: str, device: str) -> tuple[float, float]:
     """The relative differences of the loss, and of all the gradients as one vector."""
     torch.manual_seed(0)
-    model = create_model(name, 2, size=SIZE).to(device)
+    model = create_model(name, 2, size=SIZE, **SMALL[family_of(name)] if device == "cpu" else {}).to(device)
     images = torch.rand(2, len(model.config.channels), SIZE, SIZE, device=device)
     boxes = torch.tensor([[6.0, 8, 30, 52], [28, 20, 60, 44]], device=device)
     targets = [{"boxes": boxes, "labels": torch.arange(2, device=device)}] * 2
@@ -28,7 +31,7 @@ def step_differences(name: str, device: str) -> tuple[float, float]:
     def step(backend: str) -> tuple[Tensor, Tensor]:
         torch.manual_seed(0)
         with fusedops.use_backend(backend), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            loss = sum(model(images, targets).values())
+            loss = torch.stack(list(model(images, targets).values())).sum()
             gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
         return loss.detach(), torch.cat([gradient.flatten() for gradient in gradients])
 

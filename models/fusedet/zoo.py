@@ -59,7 +59,8 @@ def model_config(name: str, **options: Any) -> ModelConfig:
     values["modalities"] = choose("modality", values["modalities"], MODALITY_CHANNELS)
     values["stages"] = choose(f"{name} stage", values["stages"], family["stages"])
     check_fusion(values["fusion"])
-    config = ModelConfig(name, **{key: tuple(v) if isinstance(v, list) else v for key, v in values.items()})
+    values |= {key: tuple(value) for key, value in values.items() if isinstance(value, list)}  # as JSON gives them
+    config = ModelConfig(name, **values)
     ablated = [option for option in _CMEE_ABLATIONS if getattr(config, option) != getattr(ModelConfig, option)]
     if ablated and config.fusion != "cmee":
         raise ValueError(f"{', '.join(ablated)}: only the cmee fusion has this option, not {config.fusion}")

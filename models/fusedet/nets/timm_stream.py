@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import timm
 import torch.nn.functional as F
@@ -25,7 +26,7 @@ class TimmStream(Stream):
         if not timm.is_model(name):
             raise ValueError(f"unknown backbone {name!r}; choose from timm.list_models(), such as {SUGGESTED}")
         try:
-            net = timm.create_model(name, features_only=True, pretrained=pretrained, in_chans=channels)
+            net: Any = timm.create_model(name, features_only=True, pretrained=pretrained, in_chans=channels)
         except (RuntimeError, AssertionError, NotImplementedError) as error:
             raise ValueError(f"timm cannot make a backbone of {name!r} ({error}); try {SUGGESTED}") from error
         info = net.feature_info
@@ -33,7 +34,6 @@ class TimmStream(Stream):
         picks = [_nearest(info.reduction(), stride) for stride in strides]
         super().__init__([], [info.channels()[pick] for pick in picks])
         self.net, self.strides, self.picks = net, strides, picks
-        self.pauses = [info.module_name()[pick] for pick in picks]
         self.channels_at_end = getattr(net, "output_fmt", None) == "NHWC"
         self.fixed_size = net.pretrained_cfg["input_size"][1:] if net.pretrained_cfg.get("fixed_input_size") else None
         self.is_chain = (
@@ -41,9 +41,7 @@ class TimmStream(Stream):
             and not (net.concat or self.channels_at_end or self.fixed_size)
             and [info.reduction()[pick] for pick in picks] == strides
         )
-        if self.is_chain:  # timm renames the modules when it flattens them into a chain
-            names = list(net.return_layers)
-            self.pauses = [names[pick] for pick in picks]
+        self.pauses = [list(net.return_layers)[pick] for pick in picks if self.is_chain]
 
     def walk(self, x: Tensor) -> Walk:
         sizes = [(x.shape[2] // stride, x.shape[3] // stride) for stride in self.strides]

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN
@@ -52,6 +53,8 @@ class TriModalDetector(Detector):
         anchors = AnchorGenerator(((32,), (64,), (128,), (256,), (512,)), ((0.5, 1.0, 2.0),) * 5)
         heads = FasterRCNN(self.backbone, len(config.classes) + 1, rpn_anchor_generator=anchors, box_roi_pool=pooler)
         self.rpn, self.roi_heads = heads.rpn, heads.roi_heads
+        for regressor in (self.rpn.head.bbox_pred, self.roi_heads.box_predictor.bbox_pred):
+            regressor.register_forward_hook(_undo_autocast)
 
     @property
     def fusions(self) -> dict[int, nn.Module]:
@@ -65,7 +68,7 @@ class TriModalDetector(Detector):
         if not self.training:
             raise ValueError("Faster R-CNN gives losses only in training mode; call model.train()")
         targets = [_for_torchvision(target) for target in targets]
-        features = self.backbone(self.normalise(batch))
+        features = self._features(batch)
         proposals, rpn = self.rpn(ImageList(batch, sizes), features, targets)
         _, head = self.roi_heads(features, proposals, sizes, targets)
         return {
@@ -79,10 +82,19 @@ class TriModalDetector(Detector):
         self.roi_heads.score_thresh = self.score_threshold
         self.roi_heads.nms_thresh = self.nms_iou
         self.roi_heads.detections_per_img = self.max_detections
-        features = self.backbone(self.normalise(batch))
+        features = self._features(batch)
         proposals, _ = self.rpn(ImageList(batch, sizes), features)
         detections, _ = self.roi_heads(features, proposals, sizes)
         return [found | {"labels": found["labels"] - 1} for found in detections]
+
+    def _features(self, batch: Tensor) -> dict[str, Tensor]:
+        # Anchors take the maps' dtype; see `_undo_autocast`.
+        return {level: x.to(batch.dtype) for level, x in self.backbone(self.normalise(batch)).items()}
+
+
+def _undo_autocast(layer: Any, inputs: Any, offsets: Tensor) -> Tensor:
+    """torchvision decodes boxes in the offsets' dtype, and bfloat16 would round them to several pixels."""
+    return offsets.to(layer.weight.dtype)
 
 
 def _for_torchvision(target: Boxes) -> Boxes:

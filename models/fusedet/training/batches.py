@@ -19,6 +19,7 @@ from fusedet.training.recipes import Recipe
 
 Batch = tuple[list[Tensor], list[Boxes]]
 Draw = tuple[int, int, int]  # a step, a place among that step's images, and the frame that goes there
+CACHE_BYTES = 400 * 2**20
 
 
 class TrainingSamples(Dataset[Sample]):
@@ -30,6 +31,14 @@ class TrainingSamples(Dataset[Sample]):
         self.steps_per_epoch = math.ceil(len(frames) / recipe.images_per_step)
         self.total_steps = min(self.steps_per_epoch * recipe.epochs, recipe.max_steps or 2**62)
         self.canvas = self._usual_shape()
+        self._decoded: dict[int, Sample] = {}
+
+    def _frame(self, index: int) -> Sample:
+        """A small set is decoded only once, since a mosaic reads four frames a sample."""
+        sample = self._decoded.get(index) or self.frames[index]
+        if sample[0].nbytes * len(self.frames) <= CACHE_BYTES:
+            self._decoded[index] = sample
+        return sample
 
     def _usual_shape(self) -> Size:
         """The frames' median shape as the model sees it, so that little of a batch is padding."""
@@ -54,12 +63,12 @@ class TrainingSamples(Dataset[Sample]):
     def __getitem__(self, draw: Draw) -> Sample:
         step, place, index = draw
         how, random = self.recipe.augmentation, Random(f"{self.seed} sample {step} {place}")
-        samples = [self.frames[index]]
+        samples = [self._frame(index)]
         if how.scale is None:
             image, target = augment.flip(samples[0], how, random)
             return augment.jitter_colour(image, how.colour, random), target
         if step < (1 - how.calm_share) * self.total_steps and random.random() < how.mosaic:
-            samples += [self.frames[random.randrange(len(self.frames))] for _ in range(3)]
+            samples += [self._frame(random.randrange(len(self.frames))) for _ in range(3)]
             random.shuffle(samples)
         sizes = [self.scaled_size(*image.shape[1:]) for image, _ in samples]
         return augment.collage(samples, sizes, self.canvas, how, random)

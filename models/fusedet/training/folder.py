@@ -15,6 +15,7 @@ from fusedet.training.state import Snapshot, TrainState
 from fusedet.weights import FORMAT_VERSION, WEIGHTS_NAME, read_tensors, save_model, write_tensors
 
 PLAN_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME = "run.json", "checkpoint.safetensors", "log.csv", "curves.png"
+OUTPUT_NAMES = (WEIGHTS_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME, RECORD_NAME)
 LOCK_WAIT_SECONDS = 15  # the loader workers of a killed run hold its lock for a few seconds more
 
 
@@ -36,9 +37,13 @@ class RunFolder:
 
     def check(self, resume: bool, overwrite: bool) -> dict[str, float] | None:
         """Refuse what would lose earlier work. If the run to resume has finished, return its last log row."""
-        has_work = any((self.path / name).exists() for name in (CHECKPOINT_NAME, WEIGHTS_NAME))
-        if overwrite or not has_work:
+        found = [name for name in (*OUTPUT_NAMES, PLAN_NAME) if (self.path / name).exists()]
+        if overwrite or not found:
             return None
+        if PLAN_NAME not in found:
+            raise FileExistsError(f"{self.path} holds a {found[0]} of no run; give --overwrite or another --out")
+        if {WEIGHTS_NAME, CHECKPOINT_NAME}.isdisjoint(found) and self._stored_plan()["result"] is None:
+            return None  # it was stopped before it had anything to lose
         if not resume:
             raise FileExistsError(f"{self.path} holds a run already; give --resume, --overwrite or another --out")
         stored = self._stored_plan()
@@ -72,7 +77,7 @@ class RunFolder:
         return read_tensors(path, "checkpoint") if path.exists() else None
 
     def begin_afresh(self) -> None:
-        for name in (WEIGHTS_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME, RECORD_NAME):
+        for name in (*OUTPUT_NAMES, PLAN_NAME):
             (self.path / name).unlink(missing_ok=True)
         self._write_plan(result=None)
 

@@ -29,11 +29,7 @@ def train(data: str | Path, out: str | Path, model: str | None = None, **options
     `options` are the fields of `Settings` and the options of `create_model`.
     """
     settings = Settings(**{field.name: options.pop(field.name) for field in fields(Settings) if field.name in options})
-    if settings.weights and Path(out).resolve() in (
-        Path(settings.weights).resolve(),
-        Path(settings.weights).resolve().parent,
-    ):
-        raise ValueError(f"the weights to start from lie in {out}, which this run writes to; choose another --out")
+    setup.check_request(model, options, settings, Path(out))
     with ExitStack() as stack:
         processes = stack.enter_context(join_processes(settings.device))
         if settings.backend:
@@ -41,9 +37,7 @@ def train(data: str | Path, out: str | Path, model: str | None = None, **options
         console = plain_console(quiet=settings.quiet or not processes.is_main)
         frames, val = open_splits(data, **settings.data_options)
         config = setup.choose_config(model, options, frames, settings.weights)
-        recipe = settings.recipe_for(config.name)
-        if recipe.batch < processes.count:
-            raise ValueError(f"a batch of {recipe.batch} cannot be shared among {processes.count} processes")
+        recipe = settings.recipe_for(config.name, processes.count)
 
         folder = RunFolder(Path(out), setup.plan_of(config, recipe, settings, frames))
         check = partial(folder.check, settings.resume, settings.overwrite)
@@ -91,7 +85,8 @@ def _train_epochs(
         for losses in fit(state, samples, processes, workers, on_step):
             epoch = len(state.history) + 1
             report = epoch % report_every == 0 or epoch == epochs
-            row = {"epoch": epoch, "step": state.step, "lr": state.optimizers[0].param_groups[-1]["lr"], **losses}
+            lr = max(group["lr"] for group in state.optimizers[0].param_groups)
+            row = {"epoch": epoch, "step": state.step, "lr": lr, **losses}
             if report and settings.evaluate:
                 scores = evaluate(state.average, val, workers=workers)
                 row |= {"mAP50": scores.map50, "mAP75": scores.map75, "mAP": scores.map}

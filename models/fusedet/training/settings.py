@@ -50,11 +50,15 @@ class Settings:
             if getattr(self, first) and getattr(self, second):
                 raise ValueError(f"give --{first} or --{second}, not both")
 
-    def recipe_for(self, model: str) -> Recipe:
+    def recipe_for(self, model: str, processes: int = 1) -> Recipe:
         changes = {name: getattr(self, name) for name in ("epochs", "batch", "accumulate", "lr", "max_steps")}
         if self.lr is not None:
             changes["lr_batch"] = 0  # a rate that is asked for is not scaled
         recipe = get_recipe(self.recipe, model, **changes)
+        if self.recipe == "default" and self.batch is None:  # or BatchNorm would see an image or two
+            recipe = replace(recipe, batch=recipe.batch * processes)
+        if recipe.batch < processes:
+            raise ValueError(f"a batch of {recipe.batch} cannot be shared among {processes} processes")
         if self.vertical_flips:
             recipe = replace(recipe, augmentation=replace(recipe.augmentation, vertical_flip=0.5))
         return recipe

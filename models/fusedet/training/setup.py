@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from fusedet.config import ModelConfig
+import fusedops
+from fusedet.config import MODALITY_CHANNELS, ModelConfig
 from fusedet.data import PairedDataset
 from fusedet.nets.detector import Detector
 from fusedet.nets.trimodal import TriModalDetector
@@ -18,8 +19,24 @@ from fusedet.training.state import TrainState
 from fusedet.training.transfer import transfer
 from fusedet.weights import read_weights
 from fusedet.zoo import build_model, model_config
+from fusedops.runtime.hardware import why_kernels_cannot_run
 
 DEFAULT_MODEL = "cmee-n"
+
+
+def check_request(name: str | None, options: dict[str, Any], settings: Settings, out: Path) -> None:
+    """What can be refused without the data, which may take minutes to index."""
+    settings.recipe_for(name or DEFAULT_MODEL)
+    if not settings.weights:
+        modalities = options.get("modalities") or tuple(MODALITY_CHANNELS)
+        model_config(name or DEFAULT_MODEL, **options | {"classes": ("any",), "modalities": modalities})
+    elif out.resolve() in (
+        (weights := Path(settings.weights).resolve()),
+        weights.parent if weights.is_file() else None,
+    ):
+        raise ValueError(f"the weights to start from lie in {out}, which this run writes to; choose another --out")
+    if "classes" in options:
+        raise ValueError('the classes come from the data; choose among them with data_options={"classes": [...]}')
 
 
 def choose_config(name: str | None, options: dict[str, Any], data: PairedDataset, weights: Any) -> ModelConfig:
@@ -82,3 +99,5 @@ def describe(model: Detector) -> str:
 
 def check_backend(device: torch.device) -> None:
     """Triton has miscompiled kernels on real hardware, so they are checked on this card before they are trusted."""
+    if fusedops.get_backend() == "triton" and (reason := why_kernels_cannot_run(device)):
+        raise ValueError(f"the triton backend cannot run: {reason}")

@@ -41,6 +41,12 @@ def test_background_frames_and_empty_boxes_give_finite_losses(model, batch):
     assert all(loss.isfinite() for loss in model.train()(batch[0], [point, batch[1][1]]).values())
 
 
+def test_autocast_does_not_round_the_boxes(model, batch):
+    with torch.autocast("cpu", torch.bfloat16):
+        boxes = model(batch[0])[0]["boxes"]
+    assert not torch.equal(boxes, boxes.bfloat16().float())
+
+
 def test_trimodal_frames_keep_their_size():
     batch, sizes = fusedet.create_model("trimodal-b0", 1).prepare([torch.rand(5, 301, 391)])
     assert batch.shape == (1, 5, 320, 416) and sizes == [(301, 391)]

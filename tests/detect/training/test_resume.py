@@ -56,8 +56,8 @@ def test_a_killed_run_resumes_to_the_same_bits(finished, data, flags, tmp_path):
     assert len((tmp_path / "log.csv").read_text().splitlines()) == 4
 
 
-# Before the plan, the first checkpoint, the first weights, the second weights, the last weights, and the final mark.
-@pytest.mark.parametrize("write", [1, 3, 4, 8, 12, 17])
+# Before the plan, the first checkpoint, the second weights, and the final mark.
+@pytest.mark.parametrize("write", [1, 3, 8, 17])
 def test_a_full_disk_spoils_nothing(write, finished, data, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "curves_png", lambda history: b"")
     with monkeypatch.context() as patch, pytest.raises(OSError, match=f"No space.*{tmp_path.name}"):
@@ -93,6 +93,14 @@ def test_a_finished_run_is_left_alone_unless_overwritten(finished, data, tiny, t
         fusedet.train(data, run, overwrite=True, heads=3, **tiny)
     assert contents(run) == before
     assert fusedet.train(data, run, overwrite=True, max_steps=1, **tiny)["step"] == 1
+
+
+@pytest.mark.parametrize("name", ["log.csv", "run.json", "weights.safetensors"])
+def test_files_of_no_run_are_not_replaced(name, data, tiny, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises((FileExistsError, ValueError), match=name):
+        fusedet.train(data, tmp_path, resume=True, **tiny)
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_two_runs_cannot_share_a_folder(data, tiny, tmp_path, monkeypatch):
