@@ -4,8 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -31,14 +30,32 @@ AWKWARD_MAPS = ((48, 37, 43), (19, 9, 11))
 AWKWARD_TOKENS = 203
 
 
-def _gate_inputs(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
-    projection: Any = SimpleNamespace(weight=weight, bias=bias)
-    return gate_inputs(a, b, projection)[2:]
+class _GateInputs(torch.nn.Module):
+    """`gate_inputs` takes layers; these two have no weights of their own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = (torch.nn.Conv2d(1, 1, 1, device="meta") for _ in range(2))
+
+    def forward(self, a: Tensor, b: Tensor) -> Sequence[Tensor]:
+        return gate_inputs(a, b, self.first, self.second)[2:]
+
+    def with_weights(self, a: Tensor, b: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+        return torch.func.functional_call(self, dict(zip(self.state_dict(), weights)), (a, b))
 
 
-def _plain_gate_inputs(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor) -> Sequence[Tensor]:
+def _gate_inputs_inputs(setting: Setting) -> tuple[Tensor, ...]:
+    channels = setting.shape[1]
+    weight = setting.leaf(channels, 2 * channels, 1, 1, low=-1 / channels, high=1 / channels)
+    # Six deviations from zero on either side, so that rounding flips no ReLU.
+    bias = setting.leaf(channels).sign() * 3 * channels**-0.5
+    return setting.map(), setting.map(), weight, bias, setting.leaf(2, channels, 1, 1), setting.leaf(2)
+
+
+def _plain_gate_inputs(a: Tensor, b: Tensor, *weights: Tensor) -> Sequence[Tensor]:
     joint = torch.cat([a, b], dim=1)
-    return torch.cat([joint.mean((2, 3)), joint.flatten(2).max(2).values], dim=1), F.conv2d(joint, weight, bias)
+    summary = torch.cat([joint.mean((2, 3)), joint.flatten(2).max(2).values], dim=1)
+    return summary, F.conv2d(F.conv2d(joint, weights[0], weights[1]).relu(), weights[2], weights[3])
 
 
 def _plain_gated_attention(*inputs: Tensor, attend: plain.Attend) -> Sequence[Tensor]:
@@ -60,16 +77,7 @@ WORKLOADS = {name: op for name, op in OPS.items() if "dense" not in name} | {
         lambda x, logits: x + x * logits.sigmoid(),
         8,
     ),
-    # A narrow, weak projection, so that the mean and the max make up the time and the maps' gradients.
-    "gate_inputs": Op(
-        lambda setting: (
-            *(setting.map(), setting.map()),
-            *(setting.leaf(8, 2 * setting.shape[1], 1, 1, low=-1e-3, high=1e-3), setting.leaf(8)),
-        ),
-        _gate_inputs,
-        _plain_gate_inputs,
-        6,
-    ),
+    "gate_inputs": Op(_gate_inputs_inputs, _GateInputs().with_weights, _plain_gate_inputs, 6),
 }
 
 # The epilogue needs more registers and shared memory than the bare attention does.

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,12 @@ KEY = "sigmoid_gate/contiguous/16"
 TUNE = ("tune", "--only", KEY, "--batch", 1, "--shape", 16, 8, 8)
 DEFAULT = configs.defaults()[KEY]
 MORE_WARPS, MORE_PIXELS = (DEFAULT | {field: 2 * DEFAULT[field]} for field in ("warps", "pixels"))
+OP_MODULES = {name: op.ours.__module__ for name, op in workloads.WORKLOADS.items()} | {
+    "dynamic_dilated_conv": "fusedops.dynamic_conv",
+    "bidirectional_cross_attention": "fusedops.attention",
+    "depthwise_conv3x3": "fusedops.depthwise",
+    "gate_inputs": "fusedops.gate_inputs",
+}
 
 
 def a_map():
@@ -109,18 +116,13 @@ def test_auto_is_told_only_where_pytorch_is_clearly_faster(bench, meter):
         assert not configs.torch_is_ahead("sigmoid_gate", a_map().repeat(4, 1, 1, 1))
 
 
-def test_workloads_carry_the_names_and_tensors_that_auto_looks_up(monkeypatch):
-    for name, op in workloads.WORKLOADS.items():
-        asked, inputs = [], op.inputs(cases.Setting((1, 16, 8, 8), device=DEVICE))
-        module = next(m for m in list(sys.modules.values()) if f'runs_kernels("{name}"' in source_of(m))
-        monkeypatch.setattr(module, "runs_kernels", lambda op, x, limit=None, asked=asked: asked.append((op, x.shape)))
+@pytest.mark.parametrize("name", workloads.WORKLOADS)
+def test_workloads_carry_the_names_and_tensors_that_auto_looks_up(name):
+    op = workloads.WORKLOADS[name]
+    inputs = op.inputs(cases.Setting((1, 16, 8, 8), device=DEVICE))
+    with mock.patch(f"{OP_MODULES[name]}.runs_kernels", return_value=False) as runs_kernels:
         op.ours(*inputs)
-        assert asked == [(name, (1, 16, 8, 8))]
-
-
-def source_of(module):
-    is_op = getattr(module, "__name__", "").startswith("fusedops.") and hasattr(module, "runs_kernels")
-    return module.__loader__.get_source(module.__name__) if is_op else ""
+    assert runs_kernels.call_args.args[:2] == (name, inputs[0])
 
 
 def test_every_default_entry_is_timed_and_checked_by_some_workload():
