@@ -15,8 +15,11 @@ import fusedops
 from fusedet.zoo import create_model, family_of
 
 SIZE = 64
-# One fused stage runs every kernel of a detector, and is as much as the interpreter does in a few seconds.
-SMALL: dict[str, dict[str, Any]] = {"cmee": {"stages": [3], "width": 1 / 16}, "trimodal": {"stages": [2]}}
+# The interpreter takes minutes over a whole detector, so it gets one fused stage and streams that have no kernels.
+SMALL: dict[str, dict[str, Any]] = {
+    "cmee": {"stages": [3], "width": 1 / 16},
+    "trimodal": {"stages": [2], "backbone": "resnet10t"},
+}
 GRADIENT_TOLERANCE = 0.02  # a miscompiled kernel is off by far more, and a ReLU that rounding flips by less
 
 

@@ -16,7 +16,7 @@ from fusedet.zoo import family_of
 from fusedops.runtime.hardware import why_kernels_do_not_suit
 
 SIZE = 96
-SCHEDULES = {"cmee": {"epochs": 10, "batch": 16}, "trimodal": {"epochs": 3, "batch": 4}}
+SCHEDULES = {"cmee": {"epochs": 10, "batch": 16}, "trimodal": {"epochs": 2, "batch": 4}}
 FRAMES_SHOWN = 8
 
 
@@ -41,8 +41,8 @@ def command(
     detector, val = load_model(out), open_dataset(data, "val")
     for sensor in detector.modalities:
         print(f"  with {sensor} blanked: mAP50 {evaluate(detector, val, blank=sensor).map50:.3f}")
-    images = [val[index][0] for index in range(FRAMES_SHOWN)]
-    with detecting(detector, score_threshold=0.3):
+    images = [val[index][0] for index in range(0, len(val), len(val) // FRAMES_SHOWN)]
+    with detecting(detector, score_threshold=0.4):
         found = detect(detector, images)
     pictures = [drawing.side_by_side(image, boxes, detector.classes) for image, boxes in zip(images, found)]
     drawing.sheet(pictures).save(out / "detections.png")

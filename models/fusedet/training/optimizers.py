@@ -73,4 +73,6 @@ def build_optimizers(model: nn.Module, recipe: Recipe, pretrained: bool, dtype: 
         groups[kind].append({"params": weights, "lr": lr, "peak_lr": lr, "weight_decay": decay})
     if recipe.optimizer == "sgd":
         return [SGD(groups["sgd"], momentum=recipe.momentum)]
-    return [Muon(groups["muon"], recipe.momentum, dtype), AdamW(groups["adamw"], betas=(recipe.momentum, 0.99))]
+    fused = next(model.parameters()).is_cpu or None  # a CPU's default makes a pass over memory for each operation
+    adamw = AdamW(groups["adamw"], betas=(recipe.momentum, 0.99), fused=fused)
+    return [Muon(groups["muon"], recipe.momentum, dtype), adamw]

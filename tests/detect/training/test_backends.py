@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import fusedet
-from fusedet.training import setup
+from fusedet import parity
+from fusedet.zoo import build_model, family_of
 
 MSRS = Path(__file__).parents[4] / "shared" / "data" / "msrs"
 
@@ -15,15 +16,17 @@ def flat_weights(model):
 
 @pytest.mark.parametrize("name", ["cmee-n", "trimodal-b0"])
 def test_the_kernels_move_the_weights_as_pytorch_does(name, data, tmp_path):
+    """Whole models on a GPU. The interpreter takes minutes over those, and gets one fused stage."""
     pytest.importorskip("triton")
     options = {"recipe": "paper", "size": 64, "batch": 2, "max_steps": 3, "evaluate": False, "amp": "off"}
+    options |= {} if torch.cuda.is_available() else parity.SMALL[family_of(name)]
     moved = {}
     for backend in ("triton", "torch"):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             fusedet.train(MSRS if MSRS.is_dir() else data, tmp_path / backend, name, backend=backend, **options)
         model = fusedet.load_model(tmp_path / backend)
         torch.manual_seed(0)
-        moved[backend] = flat_weights(model) - flat_weights(setup.build_model(model.config))
+        moved[backend] = flat_weights(model) - flat_weights(build_model(model.config))
     difference = (moved["triton"] - moved["torch"]).norm() / moved["torch"].norm()
     print(f"moved by {moved['torch'].norm():.2e}, relative difference {difference:.1e}")
     assert 0 < moved["torch"].norm() < 1
