@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 
 import pytest
 
@@ -103,6 +105,11 @@ def test_the_report_replaces_only_its_own_part_with_the_newest_runs(tmp_path):
 
 def test_the_committed_page_shows_the_committed_results():
     assert report.render(report.newest([report.RESULTS]), report.PAGE) in report.PAGE.read_text(encoding="utf-8")
+
+
+def test_the_commands_on_the_page_are_valid():
+    lines = re.findall(r"^python -m kernels_bench (.+)", report.PAGE.read_text(encoding="utf-8"), re.MULTILINE)
+    assert {parse(shlex.split(line, comments=True)).command for line in lines} >= {"all", "ops", "train", "tune"}
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
