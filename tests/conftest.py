@@ -1,11 +1,23 @@
 import os
 
+import pytest
 import torch
 
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# cuBLAS needs this before it will run under deterministic algorithms.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
 # The suite runs in parallel processes, which would fight over threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+
+# Exact forms on a GPU must not round to TF32.
+torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -80,7 +80,7 @@ def attention_backward_queries(
         scale = tl.cast(scale, tl.float32)
         total = tl.zeros((QUERIES, PADDED), tl.float32)
         whole = keys // KEYS * KEYS
-        for first in range(0, whole, KEYS):
+        for first in tl.range(0, whole, KEYS, disable_licm=PRECISION == "tf32x3"):
             these = (key_pointers + first * key_stride, value_pointers + first * value_stride)
             total = _add_query_gradient(total, rows, these[0], these[1], None, scale * LOG2_E, WIDTH, PRECISION)
         if whole < keys:
@@ -123,7 +123,7 @@ def attention_backward_keys(
 
     totals = (tl.zeros((KEYS, PADDED), tl.float32), tl.zeros((KEYS, PADDED), tl.float32))
     whole = queries // QUERIES * QUERIES
-    for first in range(0, whole, QUERIES):
+    for first in tl.range(0, whole, QUERIES, disable_licm=PRECISION == "tf32x3"):
         these = (
             query_pointers + first * query_stride,
             grad_pointers + first * grad_stride,

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedops.runtime import hardware
 from fusedops.runtime.backend import is_exporting
 
 # A softmax weight this far below the largest is zero in float32.
@@ -47,7 +48,7 @@ class _WideGram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor) -> Tensor:
         ctx.save_for_backward(tokens)
-        if tokens.device.type in ("cuda", "meta") and _HAS_WIDE_BMM:
+        if _has_wide_bmm(tokens.device):
             return torch.bmm(tokens.mT, tokens, out_dtype=torch.float32)
         wide = tokens.float()
         return wide.mT @ wide
@@ -58,4 +59,10 @@ class _WideGram(torch.autograd.Function):
         return tokens @ (grad + grad.mT).to(tokens.dtype)
 
 
-_HAS_WIDE_BMM = hasattr(torch.ops.aten.bmm, "dtype") and torch.version.hip is None
+@hardware.constant_while_compiling
+def _has_wide_bmm(device: torch.device) -> bool:
+    """Whether `bmm` gives a float32 result for 16-bit inputs."""
+    if not hasattr(torch.ops.aten.bmm, "dtype") or torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return False
+    name = hardware.architecture(device)
+    return device.type == "meta" or (name.startswith("sm_") and int(name[3:]) >= 80)

@@ -5,22 +5,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.runtime.reduce import sum_into
+from fusedops.runtime.rows import add_tap_gradients, convolve_row, flipped, load_row, rectified, store_row, zero_row
 from fusedops.runtime.strips import (
     Strips,
-    add_tap_gradients,
-    convolve_row,
     find_lanes,
-    flipped,
-    load_row,
     load_taps,
     map_view,
     owns,
-    rectified,
     stencil_kernel,
-    store_row,
     store_sums,
     strip_start,
-    zero_row,
 )
 
 
@@ -64,7 +58,7 @@ def depthwise_backward(
     LANES: tl.constexpr, COLUMNS: tl.constexpr, GRAIN: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
     RECTIFY: tl.constexpr, ACTIVATION: tl.constexpr,
 ):  # fmt: skip
-    """Every gradient from one read of `grad` and x. The activation's input is recomputed, one column wider each side."""
+    """Every gradient from one read of `grad` and x. The activation's input is recomputed, with a column of halo."""
     lanes = find_lanes(channels, height, width, rows, 2, LANES, COLUMNS, GRAIN, CHANNELS_LAST)
     x_start, grad_start = strip_start(x, lanes), strip_start(grad, lanes)
     grad_x_start = None if grad_x is None else strip_start(grad_x, lanes)

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.dynamic_conv.marching import entries_in, look_up
 from fusedops.dynamic_conv.pooling import BINS, bin_weight
 from fusedops.dynamic_conv.taps import TapPlan
 from fusedops.runtime import configs
@@ -47,7 +48,7 @@ def _segments(tile, width, ROWS: tl.constexpr):
 
 @triton.jit
 def _address(view, plane, top, left, channels, height, width, MARGIN: tl.constexpr):
-    """The pointers of each segment's first row, MARGIN columns wider each side, and how many rows those columns have."""
+    """The pointers of each segment's first row, MARGIN columns wider each side, and each column's count of rows."""
     column = left[:, None] + tl.arange(0, COLUMNS + 2 * MARGIN)[None, :] - MARGIN
     start = (plane // channels).to(tl.int64) * view.batch + (plane % channels).to(tl.int64) * view.channel
     rows = (start + top.to(tl.int64) * view.row) // view.align * view.align
@@ -63,7 +64,7 @@ def _row(view, address, top, STEP: tl.constexpr):
 
 @triton.jit
 def _pooling_shares(pooled_grad, left, width):
-    """For each row of bins, what the pooled kernel's gradient gives to the segments' columns, times the bins' height."""
+    """For each row of bins, what the pooled kernel's gradient gives to each column, summed over those rows."""
     column = left[:, None] + tl.arange(0, COLUMNS)[None, :]
     weights, shares = (), ()
     for j in tl.static_range(BINS):
@@ -79,7 +80,8 @@ def _pooling_shares(pooled_grad, left, width):
 @triton.jit(do_not_specialize=["height", "width", "tiles", "tiles_each"])
 def dynamic_conv_banded(
     x, out, kernel, pooled_grad, scale, channels, height, width, tiles, tiles_each,
-    ROWS: tl.constexpr, AHEAD: tl.constexpr, SIZE: tl.constexpr, REACH: tl.constexpr, GROUPS: tl.constexpr, TAP_ROWS: tl.constexpr,
+    ROWS: tl.constexpr, AHEAD: tl.constexpr,
+    SIZE: tl.constexpr, REACH: tl.constexpr, GROUPS: tl.constexpr, TAP_ROWS: tl.constexpr,
 ):  # fmt: skip
     """out = scale * sum over row offsets of shifted x @ banded taps, plus the pooling's gradient if one is given.
 
@@ -92,11 +94,11 @@ def dynamic_conv_banded(
     banded = ()
     for down in tl.static_range(2 * REACH + 1):
         matrix = tl.zeros(offset.shape, tl.float32)
-        for t in tl.static_range(len(TAP_ROWS[down])):
+        for t in tl.static_range(entries_in(TAP_ROWS, down)):
             weight = 0.0
-            for member in tl.static_range(len(GROUPS[TAP_ROWS[down][t][1]])):
-                weight += tl.load(entries + GROUPS[TAP_ROWS[down][t][1]][member]).to(tl.float32)
-            matrix = tl.where(offset == TAP_ROWS[down][t][0], weight, matrix)
+            for member in tl.static_range(entries_in(GROUPS, look_up(TAP_ROWS, down, t, 1))):
+                weight += tl.load(entries + GROUPS[look_up(TAP_ROWS, down, t, 1)][member]).to(tl.float32)
+            matrix = tl.where(offset == look_up(TAP_ROWS, down, t, 0), weight, matrix)
         banded += (matrix.to(x.pointer.dtype.element_ty),)
 
     for tile in range(first_tile, tl.minimum(first_tile + tiles_each, tiles)):
@@ -114,7 +116,7 @@ def dynamic_conv_banded(
             for p in tl.static_range(ROWS):
                 total = sums[p]
                 if step - AHEAD - p >= 0 and step - AHEAD - p <= 2 * REACH:
-                    if len(TAP_ROWS[step - AHEAD - p]) > 0:
+                    if entries_in(TAP_ROWS, step - AHEAD - p) > 0:
                         total = tl.dot(loaded[step - AHEAD], banded[step - AHEAD - p], total)
                 updated += (total,)
             sums = updated
@@ -133,7 +135,8 @@ def dynamic_conv_banded(
 @triton.jit(do_not_specialize=["height", "width", "tiles"])
 def dynamic_conv_banded_taps(
     grad, x, grad_kernel, scale, channels, height, width, tiles,
-    ROWS: tl.constexpr, AHEAD: tl.constexpr, SIZE: tl.constexpr, REACH: tl.constexpr, DILATIONS: tl.constexpr, TAP_ROWS: tl.constexpr,
+    ROWS: tl.constexpr, AHEAD: tl.constexpr,
+    SIZE: tl.constexpr, REACH: tl.constexpr, DILATIONS: tl.constexpr, TAP_ROWS: tl.constexpr,
 ):  # fmt: skip
     """The kernel's gradient for one whole plane, so that there are no partial sums.
 
@@ -160,7 +163,7 @@ def dynamic_conv_banded_taps(
             updated = ()
             for down in tl.static_range(2 * REACH + 1):
                 total = products[down]
-                if len(TAP_ROWS[down]) > 0 and step - AHEAD - down >= 0 and step - AHEAD - down < ROWS:
+                if entries_in(TAP_ROWS, down) > 0 and step - AHEAD - down >= 0 and step - AHEAD - down < ROWS:
                     total = tl.dot(grads[step - AHEAD - down], loaded[step - AHEAD], total)
                 updated += (total,)
             products = updated

@@ -7,18 +7,19 @@ from torch import Tensor
 from fusedops.dynamic_conv.pooling import BINS, bin_span, in_span
 from fusedops.dynamic_conv.taps import TapPlan
 from fusedops.runtime.reduce import sum_into
-from fusedops.runtime.strips import (
-    Strips,
-    find_lanes,
-    load_row,
-    load_taps,
-    map_view,
-    stencil_kernel,
-    store_row,
-    store_sums,
-    strip_start,
-    zero_row,
-)
+from fusedops.runtime.rows import load_row, store_row, zero_row
+from fusedops.runtime.strips import Strips, find_lanes, load_taps, map_view, stencil_kernel, store_sums, strip_start
+
+
+@triton.constexpr_function
+def entries_in(table, index):
+    return len(table[index])
+
+
+@triton.constexpr_function
+def look_up(table, i, j, k):
+    """Inside a kernel, Triton 3.6 can neither index that deep nor take the length of a row."""
+    return table[i][j][k]
 
 
 @triton.jit
@@ -57,7 +58,7 @@ def dynamic_conv_march(
     weights = ()
     for group in tl.static_range(len(GROUPS)):
         weight = entries[GROUPS[group][0]]
-        for member in tl.static_range(1, len(GROUPS[group])):
+        for member in tl.static_range(1, entries_in(GROUPS, group)):
             weight += entries[GROUPS[group][member]]
         weights += (weight * tl.cast(scale, tl.float32),)
     if pooled_grad is not None:
@@ -79,9 +80,9 @@ def dynamic_conv_march(
                 columns = ()
                 for j in tl.static_range(COLUMNS):
                     total = sums[age][j]
-                    for t in tl.static_range(len(TAP_ROWS[2 * REACH - age])):
-                        pixel = row[REACH + j + TAP_ROWS[2 * REACH - age][t][0]]
-                        total = tl.fma(pixel, weights[TAP_ROWS[2 * REACH - age][t][1]], total)
+                    for t in tl.static_range(entries_in(TAP_ROWS, 2 * REACH - age)):
+                        pixel = row[REACH + j + look_up(TAP_ROWS, 2 * REACH - age, t, 0)]
+                        total = tl.fma(pixel, weights[look_up(TAP_ROWS, 2 * REACH - age, t, 1)], total)
                     columns += (total,)
                 updated += (columns,)
             finished, running = updated[0], updated[1:]
@@ -122,10 +123,12 @@ def dynamic_conv_march_taps(
             updated = ()
             for group in tl.static_range(len(OFFSETS)):
                 total = totals[group]
-                for t in tl.static_range(len(OFFSETS[group])):
+                for t in tl.static_range(entries_in(OFFSETS, group)):
                     for j in tl.static_range(COLUMNS):
                         total = tl.fma(
-                            window[REACH - OFFSETS[group][t][0]][j], row[REACH + j + OFFSETS[group][t][1]], total
+                            window[REACH - look_up(OFFSETS, group, t, 0)][j],
+                            row[REACH + j + look_up(OFFSETS, group, t, 1)],
+                            total,
                         )
                 updated += (total,)
             totals, window = updated, window[1:] + (next_grad,)
@@ -133,7 +136,7 @@ def dynamic_conv_march_taps(
     sums = ()
     for entry in tl.static_range(len(USERS)):
         entry_total = tl.zeros((LANES,), tl.float32)
-        for user in tl.static_range(len(USERS[entry])):
+        for user in tl.static_range(entries_in(USERS, entry)):
             entry_total += totals[USERS[entry][user]]
         sums += (entry_total * tl.cast(scale, tl.float32),)
     store_sums(partials, lanes, sums)

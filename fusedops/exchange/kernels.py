@@ -66,7 +66,7 @@ def exchange_backward(
 def _gates(channel_gates: Tensor, spatial_gates: Tensor) -> tuple[object, ...]:
     view = pixel_view(spatial_gates)
     assert view is not None
-    return channel_gates.contiguous(), view if view.row is None else pixel_view(spatial_gates.contiguous())
+    return channel_gates.contiguous(), view if view.flat else pixel_view(spatial_gates.contiguous())
 
 
 def forward(

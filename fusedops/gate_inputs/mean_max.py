@@ -73,7 +73,7 @@ def mean_max_finish(sums, maxima, run_peaks, summary, peaks, joint_channels, run
 def mean_max_backward(
     grads, projected, totals, grad_summary, peaks, channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr
 ):
-    """totals = grads + projected + the mean's gradient everywhere + the max's at its pixel, for one tile of both maps."""
+    """totals = grads + projected + the mean's gradient + the max's at its pixel, for a tile of each map."""
     tile = find_tile(channels, pixels, width, CHANNELS, PIXELS)
     mask = tile.channel < channels
     for side in tl.static_range(2):

@@ -6,23 +6,17 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.runtime.reduce import sum_into
+from fusedops.runtime.rows import add_tap_gradients, convolve_row, flipped, load_row, rectified, store_row, zero_row
 from fusedops.runtime.strips import (
     Strips,
-    add_tap_gradients,
-    convolve_row,
     find_lanes,
-    flipped,
     in_map,
-    load_row,
     load_taps,
     map_view,
     owns,
-    rectified,
     stencil_kernel,
-    store_row,
     store_sums,
     strip_start,
-    zero_row,
 )
 
 NAN_WINS = tl.constexpr(tl.PropagateNan.ALL)
@@ -198,7 +192,7 @@ def hybrid_pool_backward(
         last_spread, last_two_spreads, codes_above = zeros, zeros, zero_row(lanes, POOLED, tl.int32)
     # A window of rows is one variable. Were they two that start equal, the compiler would take
     # `above = centre` for no change, and not carry it round the loop.
-    grad_rows, max_rows, last_sum, last_two_sums = (wide, wide), (zeros, zeros), zeros, zeros
+    grad_rows, last_max, last_two_maxima, last_sum, last_two_sums = (wide, wide), zeros, zeros, zeros, zeros
     tap_totals, bias_total, mix_total = zero_row(lanes, 9), zeros[0], zeros[0]
 
     next_grad = load_row(grad, grad_start, -2, lanes, 2, COLUMNS)
@@ -233,17 +227,18 @@ def hybrid_pool_backward(
                 store_row(grad_x, grad_x_start, step - 2, lanes, result)
 
             sums, last_sum, last_two_sums = _box_sums(row, last_sum, last_two_sums)
-            maxima = max_rows + (_maxima_across(_for_max(row, lanes, in_map(lanes, step), 1)),)
-            max_rows = maxima[1:]
-            pooled, negated, centre_owned = (), (), owns(lanes, step - 1)
+            maxima = _maxima_across(_for_max(row, lanes, in_map(lanes, step), 1))
+            two_maxima, pooled, negated, centre_owned = (), (), (), owns(lanes, step - 1)
             for j in tl.static_range(COLUMNS):
                 owned = centre_owned & lanes.inside[j + 2]
-                peak = tl.maximum(tl.maximum(maxima[0][j], maxima[1][j], NAN_WINS), maxima[2][j], NAN_WINS)
+                peak = tl.maximum(last_two_maxima[j], maxima[j], NAN_WINS)
+                two_maxima += (tl.maximum(last_max[j], maxima[j], NAN_WINS),)
                 gap = sums[j] * (1 / 9) - peak
                 pooled += (tl.where(owned, tl.fma(share, gap, peak), 0.0),)
                 mix_total = tl.where(owned, tl.fma(grad_pooled[j + 1], gap, mix_total), mix_total)
                 bias_total = tl.where(centre_owned, bias_total + window[1][j + 2], bias_total)
                 negated += (-window[1][j + 2],)
+            last_max, last_two_maxima = maxima, two_maxima
             if tap_sums is not None:
                 tap_totals = add_tap_gradients(tap_totals, pooled, window, 2)
             if grad_base is not None:

@@ -1,6 +1,7 @@
 """Pieces that several blocks share."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ def reduced(channels: int, reduction: int) -> int:
     return channels // reduction
 
 
-def one_map(name: str, x: Tensor, channels: int) -> Tensor:
+def one_map(name: str, x: Any, channels: int) -> Tensor:
     x = arguments.activation(name, x)
     if not torch.jit.is_tracing() and x.shape[1] != channels:
         raise ValueError(f"{name} must have the block's {channels} channels, got shape {tuple(x.shape)}")

@@ -55,7 +55,7 @@ def positive_int(name: str, value: Any) -> None:
 def number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymInt, torch.SymFloat)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not abs(value) < float("inf"):  # type: ignore[arg-type]
+    if not abs(value) < float("inf"):  # type: ignore[arg-type, operator]
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)  # type: ignore[arg-type]
 

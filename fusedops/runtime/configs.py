@@ -34,7 +34,7 @@ def table() -> dict[str, dict[str, Any]]:
 def config(key: str, x: Tensor) -> Config:
     """The config that `key`, such as "hybrid_pool_forward/channels_last/16", has on x's device."""
     tuned = table().get(hardware.architecture(x.device), {}).get("configs", {})
-    return tuned.get(key) or defaults()[key]
+    return defaults()[key] | tuned[key] if key in tuned else defaults()[key]
 
 
 def map_key(kernel: str, x: Tensor) -> str:

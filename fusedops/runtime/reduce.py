@@ -1,4 +1,4 @@
-"""The second pass that adds up partial sums in a fixed order. It stands in for float atomics, so runs repeat bitwise."""
+"""A second pass that adds partial sums in a fixed order. It stands in for float atomics, so runs repeat bitwise."""
 
 import functools
 import math

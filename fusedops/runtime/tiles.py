@@ -17,7 +17,8 @@ class PixelView(NamedTuple):
     pointer: Any
     batch: Any
     channel: Any
-    row: Any  # None if the rows follow on from each other.
+    row: Any
+    flat: Any  # Compile-time: the rows follow on from each other.
     pixel: Any  # Compile-time.
     align: Any  # Compile-time: this many adjacent pixels can be moved as one vector.
 
@@ -27,9 +28,12 @@ def pixel_view(x: Tensor | None) -> PixelView | None:
         return None
     batch, channel, row, column = x.stride()
     height, width = x.shape[2:]
+    column = row if width == 1 else column
     flat = height == 1 or row == width * column
     align = math.gcd(8, height * width, batch, channel) if flat and column == 1 else 1
-    return PixelView(x, batch, channel, None if flat else row, tl.constexpr(column), tl.constexpr(align))
+    return PixelView(
+        x, batch, channel, 0 if flat else row, tl.constexpr(flat), tl.constexpr(column), tl.constexpr(align)
+    )
 
 
 class Tiles:
@@ -80,7 +84,7 @@ def _address(view, tile, pixel):
     planes = tile.batch * view.batch + tile.channel.to(tl.int64) * view.channel
     if view.align > 1:
         planes = planes // view.align * view.align
-    if view.row is None:
+    if view.flat:
         within = pixel.to(tl.int64) * view.pixel
     else:
         within = (pixel // tile.width).to(tl.int64) * view.row + (pixel % tile.width).to(tl.int64) * view.pixel

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 from kernels_bench.audit.offline import Launch
-from kernels_bench.audit.sass import Code
 from kernels_bench.audit.traffic import tensor_bytes
 
 # What an H100 SXM can do in a microsecond: bytes copied, thread-instructions, exponentials, 16-bit matrix FLOPs.
@@ -42,12 +41,12 @@ def _outputs_per_trip(call: Launch) -> int | None:
     return 16 * 16 * named["ROWS"] if "banded" in call.name else None
 
 
-def bound(call: Launch, code: Code) -> Bound | None:
+def bound(call: Launch, main_loop: list[str]) -> Bound | None:
     """Halos, prologues and idle lanes are left out, so the true time can only be longer."""
     per_trip, named = _outputs_per_trip(call), call.named
     if per_trip is None:
         return None
-    instructions = len(code.main_loop) * 32 * named["num_warps"] / per_trip
+    instructions = len(main_loop) * 32 * named["num_warps"] / per_trip
     work = {"bytes": float(tensor_bytes(call.tensors)), "exponentials": 0.0, "matmul": 0.0}
     if call.name in PRODUCTS:
         outputs = named["batches"] * named["heads"] * sum(named[f"queries_{s}"] * named[f"keys_{s}"] for s in "ab")

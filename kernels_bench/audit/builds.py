@@ -47,7 +47,7 @@ WORKLOADS: dict[str, tuple[Callable[[Setting], Call], Sequence[tuple[int, ...]],
     "hybrid_pool_diff_conv (dense)": (_op("hybrid_pool_diff_conv (dense)"), _CMEE[::2], _BOTH),
     "dynamic_dilated_conv": (_op("dynamic_dilated_conv"), _CMEE, _BOTH),
     "gated_exchange": (_op("gated_exchange"), (_CMEE[0], _TRIMODAL[3]), _BOTH),
-    ATTENTION: (_op(ATTENTION), (*cases.CMEE_PAPER_ATTENTION, cases.TRIMODAL_B1_ATTENTION[1], (400, 2, 128)), _TOKENS),
+    ATTENTION: (_op(ATTENTION), (*cases.CMEE_PAPER_ATTENTION, cases.TRIMODAL_B1_ATTENTION[1]), _TOKENS),
     f"{ATTENTION} (gated)": (
         lambda s: (cases.gated_attention, cases.gated_attention_inputs(s)),
         cases.TRIMODAL_B1_ATTENTION[:1],
@@ -97,7 +97,7 @@ def jobs(architectures: Sequence[str], only: str) -> Iterator[Job]:
                         yield from (Job(workload, shape, layout, dtype, name) for name in architectures)
 
 
-_read = functools.cache(sass.read)
+_read, _main_loop = functools.cache(sass.read), functools.cache(sass.main_loop)
 
 
 def build(job: Job) -> list[Build]:
@@ -110,12 +110,12 @@ def build(job: Job) -> list[Build]:
     for call in count(function, inputs, parameters, job.architecture).kernels:
         name = call.name + (" (input gradient)" if call.named.get("pooled_grad") is not None else "")
         try:
-            code = _read(compile_for(job.architecture, call))
+            compiled = compile_for(job.architecture, call)
         except Exception as error:  # Triton's errors have no common base; any of them fails the audit.
             builds.append(Build(job, name, f"{type(error).__name__}: {error}"))
             continue
         bounded = is_headline and job.architecture == "sm_90" and job.dtype != "float32"
-        builds.append(Build(job, name, code, bounds.bound(call, code) if bounded else None))
+        builds.append(Build(job, name, _read(compiled), bounds.bound(call, _main_loop(compiled)) if bounded else None))
     return builds
 
 
@@ -140,7 +140,7 @@ def problems(one: Build) -> Iterator[str]:
 
 def kernels_table(builds: Sequence[Build], architectures: Sequence[str]) -> Table:
     table = Table(
-        f"Kernels: the worst over shapes. Registers are for {' / '.join(architectures)}; the rest is the worst of those.",
+        f"Kernels, worst over shapes. Registers are for {' / '.join(architectures)}; the rest is their worst.",
         ("kernel", "variant", "bits", "registers", "spilled", "shared", "widest load", "tensor cores"),
     )
     groups: dict[tuple[str, str, int], list[tuple[str, sass.Code]]] = defaultdict(list)

@@ -123,7 +123,7 @@ def _detector_blocks() -> Iterator[tuple[str, tuple[int, int, int], torch.nn.Mod
 
 def programs_table() -> Table:
     table = Table(
-        f"Programs: the smallest grid in each fusion at batch 16, for an H100's {H100_MULTIPROCESSORS} multiprocessors.",
+        f"Programs: each fusion's smallest grid at batch 16. An H100 has {H100_MULTIPROCESSORS} multiprocessors.",
         ("model", "map", *(f"{layout}: fewest" for layout in LAYOUTS)),
     )
     for model, shape, block in _detector_blocks():

@@ -20,6 +20,7 @@ for _module in pkgutil.iter_modules(__path__):
 
 def main() -> None:
     """Run the command line, turning a refusal into one message and exit status 1."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app()
     except (ValueError, OSError) as refusal:

@@ -1,0 +1,78 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fusedops import __main__ as command
+from fusedops import selfcheck
+from fusedops.runtime import launch
+from tests.harness import DEVICE, needs_kernels
+
+BARE_IMPORT = """
+import os, sys, warnings, logging, torch
+
+def state():
+    backends = torch.backends
+    flags = backends.cudnn.benchmark, backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32
+    return dict(os.environ), list(warnings.filters), list(logging.root.handlers), flags, torch.get_rng_state().tolist()
+
+sys.modules["triton"] = None
+before, loaded = state(), set(sys.modules)
+import fusedops
+assert state() == before
+heavy = {"torchvision", "timm", "fusedet", "matplotlib", "PIL", "typer", "yaml", "safetensors"}
+assert not heavy & (set(sys.modules) - loaded)
+x = torch.randn(1, 8, 6, 6)
+fusedops.nn.MSFFM(8)(fusedops.nn.EFEM(8)(x)).sum().backward()
+with fusedops.use_backend("triton"):
+    fusedops.dynamic_dilated_conv(x)
+"""
+
+
+def test_import_needs_no_triton_or_compiler_and_changes_nothing():
+    result = subprocess.run(
+        [sys.executable, "-c", BARE_IMPORT], env=os.environ | {"PATH": ""}, capture_output=True, text=True
+    )
+    assert result.stderr.strip().endswith("can't run on the triton backend: Triton is not installed")
+
+
+def run_command(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["fusedops", "--dtype", "float16"])
+    return command.main(), capsys.readouterr().out
+
+
+def test_the_command_reports_and_passes(monkeypatch, capsys):
+    status, text = run_command(monkeypatch, capsys)
+    assert status == 0 and "All match." in text
+    assert torch.__version__ in text and f"device: {DEVICE.type}" in text
+    assert all(f"  {op}: " in text and f"ok       {op}" in text for op in command.OPS)
+
+
+@pytest.fixture
+def miscompiled(monkeypatch):
+    """Only one op is checked, and its kernel writes nothing but zeros."""
+    cases = [case for case in selfcheck._cases() if case[0].startswith("gated_exchange")]
+    monkeypatch.setattr(selfcheck, "_cases", lambda: cases)
+
+    def write_zeros(kernel, programs, args, options):
+        if kernel.__name__ == "exchange_forward":
+            launch.map_tensors(torch.zero_, args[1])
+
+    monkeypatch.setattr(launch, "interceptor", write_zeros)
+
+
+@needs_kernels
+def test_the_command_fails_on_a_mismatch(miscompiled, monkeypatch, capsys):
+    status, text = run_command(monkeypatch, capsys)
+    assert status == 1 and "MISMATCH gated_exchange" in text and "FUSEDOPS_BACKEND=torch" in text
+
+
+@needs_kernels
+def test_the_check_before_training_raises_with_the_remedy(miscompiled):
+    with (
+        selfcheck.use_backend("triton"),
+        pytest.raises(RuntimeError, match="disagree.*gated_exchange.*--backend torch"),
+    ):
+        selfcheck.require_correct_kernels(DEVICE, [torch.float32])
