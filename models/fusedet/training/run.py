@@ -46,7 +46,7 @@ def train(data: str | Path, out: str | Path, model: str | None = None, **options
             return result
         snapshot = processes.on_main(folder.read_checkpoint) if settings.resume else None
         state = setup.initial_state(config, recipe, settings, processes.device, console, resuming=bool(snapshot))
-        setup.check_backend(processes.device)
+        setup.check_backend(processes.device, state.amp)
 
         def claim_folder() -> None:
             stack.enter_context(folder.locked())

@@ -20,6 +20,7 @@ from fusedet.training.transfer import transfer
 from fusedet.weights import read_weights
 from fusedet.zoo import build_model, model_config
 from fusedops.runtime.hardware import why_kernels_cannot_run
+from fusedops.selfcheck import require_correct_kernels
 
 DEFAULT_MODEL = "cmee-n"
 
@@ -97,7 +98,12 @@ def describe(model: Detector) -> str:
     return f"{config.name} on {' + '.join(config.modalities)}, {fusion}, {count / 1e6:.2f} M parameters"
 
 
-def check_backend(device: torch.device) -> None:
+def check_backend(device: torch.device, amp: torch.dtype | None) -> None:
     """Triton has miscompiled kernels on real hardware, so they are checked on this card before they are trusted."""
     if fusedops.get_backend() == "triton" and (reason := why_kernels_cannot_run(device)):
         raise ValueError(f"the triton backend cannot run: {reason}")
+    if device.type == "cuda":
+        try:
+            require_correct_kernels(device, [torch.float32, amp] if amp else [torch.float32])
+        except RuntimeError as mismatch:
+            raise ValueError(str(mismatch)) from mismatch

@@ -5,6 +5,7 @@ import torch
 
 import fusedet
 from fusedet import parity
+from fusedet.training import setup
 from fusedet.zoo import build_model, family_of
 
 MSRS = Path(__file__).parents[4] / "shared" / "data" / "msrs"
@@ -16,10 +17,10 @@ def flat_weights(model):
 
 @pytest.mark.parametrize("name", ["cmee-n", "trimodal-b0"])
 def test_the_kernels_move_the_weights_as_pytorch_does(name, data, tmp_path):
-    """Whole models on a GPU. The interpreter takes minutes over those, and gets one fused stage."""
+    """Whole models on a GPU. The interpreter takes minutes over those, and gets two steps of one fused stage."""
     pytest.importorskip("triton")
     options = {"recipe": "paper", "size": 64, "batch": 2, "max_steps": 3, "evaluate": False, "amp": "off"}
-    options |= {} if torch.cuda.is_available() else parity.SMALL[family_of(name)]
+    options |= {} if torch.cuda.is_available() else parity.SMALL[family_of(name)] | {"max_steps": 2}
     moved = {}
     for backend in ("triton", "torch"):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -28,6 +29,14 @@ def test_the_kernels_move_the_weights_as_pytorch_does(name, data, tmp_path):
         torch.manual_seed(0)
         moved[backend] = flat_weights(model) - flat_weights(build_model(model.config))
     difference = (moved["triton"] - moved["torch"]).norm() / moved["torch"].norm()
-    print(f"moved by {moved['torch'].norm():.2e}, relative difference {difference:.1e}")
     assert 0 < moved["torch"].norm() < 1
     assert 0 < difference < 0.01
+
+
+def test_wrong_kernels_stop_a_gpu_run_with_the_remedy(monkeypatch):
+    def mismatch(device, dtypes):
+        raise RuntimeError(f"wrong in {dtypes[-1]}; set FUSEDOPS_BACKEND=torch")
+
+    monkeypatch.setattr(setup, "require_correct_kernels", mismatch)
+    with pytest.raises(ValueError, match="bfloat16; set FUSEDOPS_BACKEND=torch"):
+        setup.check_backend(torch.device("cuda"), torch.bfloat16)

@@ -34,18 +34,13 @@ def test_a_run_leaves_weights_a_log_curves_and_its_split(finished, data):
 
 def test_flags_reach_the_model_and_max_steps_counts_optimiser_steps(data, flags, tmp_path):
     options = [
-        "--stages",
-        "3,4",
+        "--stages=3,4",
         "--no-efem",
-        "--batch",
-        "2",
-        "--accumulate",
-        "2",
-        "--max-steps",
-        "3",
+        "--batch=2",
+        "--accumulate=2",
+        "--max-steps=3",
         "--no-eval",
-        "--classes",
-        "car",
+        "--classes=car",
     ]
     result = CliRunner().invoke(app, ["train", str(data), "--out", str(tmp_path / "[red]"), *flags, *options])
     assert result.exit_code == 0 and "[red]" in result.output
