@@ -64,5 +64,4 @@ def _has_wide_bmm(device: torch.device) -> bool:
     """Whether `bmm` gives a float32 result for 16-bit inputs."""
     if not hasattr(torch.ops.aten.bmm, "dtype") or torch.backends.cuda.matmul.allow_fp16_accumulation:
         return False
-    name = hardware.architecture(device)
-    return device.type == "meta" or (name.startswith("sm_") and int(name[3:]) >= 80)
+    return device.type in ("cuda", "meta") and torch.version.hip is None and not hardware.predates_ampere(device)

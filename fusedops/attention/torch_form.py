@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from fusedops.runtime import hardware
 from fusedops.runtime.backend import is_exporting
 
 QUERIES_PER_CHUNK = 256
@@ -37,7 +38,9 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
 
 
 def has_fused_sdpa(q: Tensor) -> bool:
-    return q.device.type in ("cpu", "meta") or (q.is_cuda and q.dtype != torch.float64)
+    if not q.is_cuda:
+        return q.device.type in ("cpu", "meta")
+    return q.dtype != torch.float64 and not (q.dtype == torch.bfloat16 and hardware.predates_ampere(q.device))
 
 
 def _fusable(x: Tensor) -> Tensor:

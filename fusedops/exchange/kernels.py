@@ -42,7 +42,7 @@ def exchange_backward(
 ):  # fmt: skip
     """Both maps' gradients, and the tile's row and column sums towards the gates'.
 
-    The tile is square, which makes those two sets of partial sums as small as they can be together.
+    The tile is long both ways, which keeps each of those two sets of partial sums small.
     """
     tile = find_tile(channels, pixels, width, CHANNELS, PIXELS)
     incoming = (load_tile(grads[0], tile), load_tile(grads[1], tile))

@@ -11,12 +11,12 @@ from fusedops.runtime.registry import differentiate, empty_gradient, gradients, 
 _INPUTS = "Tensor x, Tensor mix, Tensor? base, Tensor? weight, Tensor? bias, bool rectify"
 
 
-@kernel_op(_INPUTS, "fusedops.hybrid_pool.kernels:forward")
+@kernel_op(_INPUTS, "fusedops.hybrid_pool.forward:forward")
 def hybrid_pool(x: Tensor, *_: Any) -> list[Tensor | None]:
     return [empty_map(x), None]
 
 
-@kernel_op(_INPUTS, "fusedops.hybrid_pool.kernels:forward")
+@kernel_op(_INPUTS, "fusedops.hybrid_pool.forward:forward")
 def hybrid_pool_keeping(x: Tensor, *_: Any) -> list[Tensor]:
     """Also a byte a pixel that says where each max came from."""
     return [empty_map(x), torch.empty(x.shape, dtype=torch.uint8, device=x.device, memory_format=memory_format(x))]
@@ -24,7 +24,7 @@ def hybrid_pool_keeping(x: Tensor, *_: Any) -> list[Tensor]:
 
 @kernel_op(
     "Tensor grad, Tensor x, Tensor? winners, Tensor mix, Tensor? weight, Tensor? bias, bool rectify, bool[] needs",
-    "fusedops.hybrid_pool.kernels:backward",
+    "fusedops.hybrid_pool.backward:backward",
 )
 def hybrid_pool_backward(
     grad: Tensor,

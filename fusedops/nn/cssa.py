@@ -21,16 +21,15 @@ class CSSA(nn.Module):
 
     def forward(self, a: Pair, b: Tensor | None = None) -> Tensor:
         a, b = two_maps(a, b, self.channels)
-        scores = [
-            score(x.detach().mean((2, 3))[:, None]).sigmoid()[:, 0, :, None, None]
-            for score, x in zip(self.score, (a, b))
-        ]
+        logits = [score(x.detach().mean((2, 3))[:, None])[:, 0, :, None, None] for score, x in zip(self.score, (a, b))]
+        # In 16 bits, a score just under 0.5 would round to it.
+        scores = [logit.to(torch.promote_types(logit.dtype, torch.float32)).sigmoid() for logit in logits]
         new_a = torch.where(scores[0] < self.threshold, b, a)
         new_b = torch.where(scores[1] < self.threshold, a, b)
         average = new_a / 2 + new_b / 2
         gate = average.mean(1, keepdim=True).sigmoid() * torch.maximum(new_a, new_b).amax(1, keepdim=True).sigmoid()
         # The hard switch has no gradient; a zero one keeps DistributedDataParallel from waiting for the scorers.
-        return in_layout_of(average * (gate + 0 * (scores[0] + scores[1])[:, :1]), a)
+        return in_layout_of(average * (gate + 0 * (scores[0] + scores[1])[:, :1].to(gate.dtype)), a)
 
     def extra_repr(self) -> str:
         return f"threshold={self.threshold}"

@@ -53,6 +53,12 @@ def _architecture(device: torch.device) -> str:
 
 
 @constant_while_compiling
+def predates_ampere(device: torch.device) -> bool:
+    name = architecture(device)
+    return name.startswith("sm_") and int(name[3:]) < 80
+
+
+@constant_while_compiling
 def why_kernels_cannot_run(device: torch.device) -> str | None:
     return _why_kernels_cannot_run(device.type)
 
@@ -81,7 +87,7 @@ def why_kernels_do_not_suit(device: torch.device) -> str | None:
     if is_interpreting():
         return "TRITON_INTERPRET is set, and the interpreter is slow"
     name = architecture(device)
-    if name.startswith("sm_") and int(name[3:]) < 80:
+    if predates_ampere(device):
         return f"Triton uses no tensor cores on {name}; the kernels need sm_80 or later"
     if name.startswith("gfx") and name != "gfx942":
         return f"of AMD's GPUs the kernels are built for gfx942 only, found {name}"

@@ -24,6 +24,10 @@ def in_layout_of(x: Tensor, like: Tensor) -> Tensor:
     return x.contiguous(memory_format=memory_format(like))
 
 
+def dense(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.contiguous()
+
+
 def to_tokens(x: Tensor) -> Tensor:
     """(B, C, H, W) as (B, H * W, C): a view, if the map is dense in either layout."""
     return x.permute(0, 2, 3, 1).flatten(1, 2)

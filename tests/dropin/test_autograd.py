@@ -102,8 +102,9 @@ def test_runs_repeat_bitwise_and_leave_their_inputs_alone(backend, name):
 
 
 @each_backend
-@each_fused_block
+@pytest.mark.parametrize("name", ["EFEM", "CMFFM", "MAGE", "BiTE gated"])
 def test_a_host_may_change_a_result_in_place(backend, name):
+    """MSFFM ends in a stock ReLU, which needs its own result for backward."""
     block, maps = build(name, batch=1)
     with fusedops.use_backend(backend):
         found = step(block, maps, lambda *x: [out.relu_() for out in as_tuple(block(*x))])

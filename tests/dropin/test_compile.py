@@ -18,15 +18,17 @@ def fresh_compiler():
 def test_ops_compile_whole_once_for_all_sizes(backend, name):
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(OPS[name], backend=counter, fullgraph=True, dynamic=True)
+    compilations = []
     for height, width in ((5, 6), (7, 10)):
         tensors = inputs_of(name, height=height, width=width)
         grads = [torch.randn_like(out) for out in as_tuple(OPS[name](*tensors))]
         with fusedops.use_backend(backend), launched() as names:
             found = evaluate(compiled, tensors, grads)
         assert bool(names) == (backend == "triton")
+        compilations.append(counter.frame_count)
         torch.testing.assert_close(found, evaluate(OPS[name], tensors, grads), atol=1e-4, rtol=1e-4)
     # PyTorch's own CPU convolutions pick their algorithm, and so guard, by size.
-    assert counter.frame_count == 1 or backend == "torch"
+    assert compilations[0] == compilations[1] or backend == "torch"
 
 
 @each_backend

@@ -12,7 +12,8 @@ onnxruntime = pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 # Every one of these is in the operator list of TensorRT's ONNX parser.
-STANDARD_OPS = """Add And AveragePool BatchNormalization Cast Concat Constant ConstantOfShape Conv Div Equal Expand EyeLike Gather
+STANDARD_OPS = """
+    Add And AveragePool BatchNormalization Cast Concat Constant ConstantOfShape Conv Div Equal Expand EyeLike Gather
     Gemm Greater Identity LayerNormalization Less MatMul Max MaxPool Mod Mul Neg Pad Range Reciprocal ReduceMax
     ReduceMean ReduceSum Relu Reshape Shape Sigmoid Slice Softmax Split Sqrt Squeeze Sub Transpose Unsqueeze Where"""
 
@@ -81,7 +82,7 @@ class Largest(torch.fx.Interpreter):
 
     def run_node(self, node):
         result = super().run_node(node)
-        if isinstance(result, torch.Tensor) and result.is_floating_point():
+        if node.op == "call_function" and isinstance(result, torch.Tensor) and result.is_floating_point():
             self.value = max(self.value, result.abs().max().item())
         return result
 

@@ -28,8 +28,9 @@ def test_copies_and_whole_pickles_give_the_same_result(name):
 @each_backend
 @each_block
 def test_the_meta_device(backend, name):
+    _, maps = build(name, device="meta")
     with torch.device("meta"), fusedops.use_backend(backend):
-        block, maps = BLOCKS[name](), [x.to("meta") for x in build(name, device="meta")[1]]
+        block = BLOCKS[name]()
         assert step(block, maps)[0].shape == maps[0].shape
 
 

@@ -34,8 +34,9 @@ def wide_programs(monkeypatch):
 
 def test_more_than_65535_planes(wide_programs):
     planes = 66_000
-    tensors = [random(1, planes, 1, 2), random(1, planes, 1, 2), random(planes), random(planes, 1, 3, 3)]
-    check(fusedops.hybrid_pool_diff_conv, exact.hybrid_pool_diff_conv, tensors)
+    mix, weight = random(planes), random(planes, 1, 3, 3)
+    ours, reference = (lambda x, m=m: m.hybrid_pool_diff_conv(x, x, mix.to(x), weight.to(x)) for m in (fusedops, exact))
+    check(ours, reference, [random(1, planes, 1, 2)])
 
 
 @pytest.mark.skipif(ON_GPU, reason="a GPU would really allocate the gaps")

@@ -48,7 +48,7 @@ def loss_of(outputs):
 def step(block, maps, call=None):
     """The outputs, then the gradients of the maps and of every parameter that trains."""
     leaves = [x.detach().requires_grad_() for x in maps]
-    outputs = as_tuple((call or block)(*leaves))
+    outputs = as_tuple((block if call is None else call)(*leaves))
     trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
     return [*outputs, *torch.autograd.grad(loss_of(outputs), [*leaves, *trained])]
 

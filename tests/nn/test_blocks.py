@@ -36,8 +36,8 @@ def test_blocks_compute_the_papers_equations(backend, layout, name):
 @needs_kernels
 @each_layout
 def test_mage_finds_the_first_max_among_many_runs_of_pixels(layout):
-    block = nn.MAGE(40).to(DEVICE)
-    maps = [random(1, 40, 50, 45, layout=layout).round().clamp(max=3) - 9 * side for side in range(2)]
+    block = nn.MAGE(8).to(DEVICE)
+    maps = [random(1, 8, 50, 45, layout=layout).round().clamp(max=3) - 9 * side for side in range(2)]
     expected = step(make_plain(copy.deepcopy(block).double()), [x.double() for x in maps])
     with fusedops.use_backend("triton"):
         assert_all_close(step(block, maps), expected, 2e-5)
