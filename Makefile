@@ -35,7 +35,7 @@ test-oldest: $(OLDEST)/.dev
 	$(OLDEST)/bin/python $(PYTEST)
 
 test-minimal: $(MINIMAL)/.minimal
-	$(MINIMAL)/bin/python $(PYTEST) tests/ops tests/nn
+	$(MINIMAL)/bin/python $(PYTEST) tests/ops tests/nn $(addprefix tests/dropin/test_,autograd.py hosts.py precision.py)
 
 test-package: $(VENV)/.dev
 	PYTHON=$(abspath $(BIN)/python) bash .ci/package

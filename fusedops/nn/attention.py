@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -51,7 +52,7 @@ class TokenAttention(_CrossAttention):
     ) -> Sequence[Tensor]:
         """`tokens` are two (B, N, width) from maps the size of `like`; `gates` has 2 * width entries."""
         factors = (None, None) if gates is None else gates.reshape(2, self.heads, self.head_width).unbind()
-        fusable = self.kv_stride == 1 and is_stock(nn.Linear, *self.project)
+        fusable = torch.is_grad_enabled() and self.kv_stride == 1 and is_stock(nn.Linear, *self.project)
         if fusable and runs_kernels("bidirectional_cross_attention", self._heads(tokens[0])):
             weights = [project.weight.to(tokens[0].dtype) for project in self.project]
             return ProjectedAttention.apply(*tokens, *weights, *factors, self.heads, residual)
