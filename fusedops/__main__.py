@@ -3,12 +3,13 @@
 import argparse
 import platform
 import sys
+import traceback
 
 import torch
 
 import fusedops
 from fusedops import selfcheck
-from fusedops.runtime import hardware
+from fusedops.runtime import configs, hardware
 from fusedops.runtime.backend import KERNEL_DTYPES
 
 OPS = ("hybrid_pool_diff_conv", "dynamic_dilated_conv", "gated_exchange", "bidirectional_cross_attention")
@@ -34,7 +35,11 @@ def main() -> int:
     card = f" ({torch.cuda.get_device_name(device)}, {hardware.architecture(device)})" if device.type == "cuda" else ""
     print(f"device: {device}{card}\nbackend: {fusedops.get_backend()}")
     for op in OPS:
-        print(f"  {op}: {backend}" + (f", since {reason}" if reason else ""))
+        slower = [size for size in configs.sizes_with_torch_ahead(device) if size.startswith(f"{op}/")]
+        if slower and backend == "triton" and fusedops.get_backend() == "auto":
+            print(f"  {op}: triton, but torch where it was measured faster: {', '.join(slower)}")
+        else:
+            print(f"  {op}: {backend}" + (f", since {reason}" if reason else ""))
 
     if not unable and hardware.is_interpreting() and fusedops.get_backend() != "torch":
         backend, checked = "triton", "the kernels, in Triton's interpreter,"
@@ -42,9 +47,14 @@ def main() -> int:
         checked = "the kernels" if backend == "triton" else "the PyTorch forms"
     print(f"Checking {checked} against PyTorch in float64:")
     failed = 0
-    for result in selfcheck.check(device, backend, [dtypes[name] for name in arguments.dtype]):
-        print(f"  {'ok      ' if result.passed else 'MISMATCH'} {result}", flush=True)
-        failed += not result.passed
+    try:
+        for result in selfcheck.check(device, backend, [dtypes[name] for name in arguments.dtype]):
+            print(f"  {'ok      ' if result.passed else 'MISMATCH'} {result}", flush=True)
+            failed += not result.passed
+    except Exception:  # Triton's errors have no common base.
+        traceback.print_exc()
+        print(f"An op failed to run. {selfcheck.REMEDY}")
+        return 1
     print(f"{failed} mismatches. {selfcheck.REMEDY}" if failed else "All match.")
     return 1 if failed else 0
 

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 import fusedops
+from fusedops.gate_inputs import gate_inputs
 from fusedops.nn import functional
 from fusedops.runtime import hardware
 from fusedops.runtime.backend import KERNEL_DTYPES, get_backend, use_backend
+from fusedops.sigmoid_gate import three_uses
 
 # Relative L2 error: a few roundings, far below what a miscompiled kernel gives. float32 has room for TF32.
 TOLERANCES = {torch.float32: 3e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
@@ -43,6 +45,13 @@ def _attention(a: Tensor, b: Tensor, residual: Tensor, gate: Tensor) -> tuple[Te
     )
 
 
+def _gate_inputs(a: Tensor, b: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+    first, second = (torch.nn.Conv2d(1, 1, 1, device="meta") for _ in range(2))
+    first._parameters.update(weight=parameters[0], bias=parameters[1])
+    second._parameters.update(weight=parameters[2], bias=parameters[3])
+    return gate_inputs(a, b, first, second)
+
+
 def _cases() -> Iterator[tuple[str, Callable[..., Any], list[Tensor]]]:
     """Sizes at which the kernels take the aligned paths that detectors do. The interpreter gets smaller ones."""
     random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -55,8 +64,13 @@ def _cases() -> Iterator[tuple[str, Callable[..., Any], list[Tensor]]]:
         yield f"hybrid_pool_diff_conv, {name}", fusedops.hybrid_pool_diff_conv, [a, b, by_channel.sigmoid(), taps]
         yield f"dynamic_dilated_conv, {name}", fusedops.dynamic_dilated_conv, [a]
         yield f"gated_exchange, {name}", fusedops.gated_exchange, [a, b, *gates]
+        # Whole numbers, so that no rounding flips the ReLU.
+        hidden_layer = [random(channels, 2 * channels, 1, 1).sign(), by_channel.round() + 0.5]
+        inputs = [a.round(), b.round(), *hidden_layer, random(2, channels, 1, 1), random(2)]
+        yield f"MAGE's gate inputs, {name}", _gate_inputs, inputs
     yield "depthwise_conv3x3", functools.partial(functional.depthwise_conv3x3, activation="gelu"), [a, taps, by_channel]
     yield "sigmoid_gate", functional.sigmoid_gate, [a, b]
+    yield "the sum of EFEM's gradients", three_uses, [a]
     yield "add_layer_norm", functional.add_layer_norm, [random(2, 70, 64), random(2, 70, 64), random(64), random(64)]
     for head in (8,) if small else (8, 16, 32, 64):
         inputs = [random(1, 330, 3, 2, head), random(1, 70, 3, 2, head), random(1, 330, 2, head), random(2, head)]

@@ -18,7 +18,9 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def hybrid_pool_diff_conv(x: Tensor, base: Tensor, mix: Tensor, weight: Tensor) -> Tensor:
-    pooled = mix * F.avg_pool2d(x, 3, 1, 1) + (1 - mix) * F.max_pool2d(x, 3, 1, 1)
+    # CUDA's padded pool gives a channels-last map a wrong gradient (pytorch#188344).
+    average = F.avg_pool2d(F.pad(x, [1] * 4), 3, 1) if x.is_cuda and x.stride(1) == 1 else F.avg_pool2d(x, 3, 1, 1)
+    pooled = mix * average + (1 - mix) * F.max_pool2d(x, 3, 1, 1)
     return F.conv2d(pooled, weight, padding=1, groups=x.shape[1] // weight.shape[1]) - base
 
 
@@ -83,9 +85,8 @@ def _exchange_tokens(attention: Any, tokens: Sequence[Tensor], like: Tensor, att
     for project, x in zip(attention.project, tokens):
         parts = [F.linear(x, weight) for weight in project.weight.split(x.shape[2])]
         if attention.kv_stride > 1:
-            parts[-2:] = [
-                _tokens(F.avg_pool2d(_map(part, like), attention.kv_stride, ceil_mode=True)) for part in parts[-2:]
-            ]
+            pool = torch.nn.AvgPool2d(attention.kv_stride, ceil_mode=True, count_include_pad=False)
+            parts[-2:] = [_tokens(pool(_map(part, like))) for part in parts[-2:]]
         streams.append([part.unflatten(2, (attention.heads, -1)) for part in [x, *parts][-3:]])
     if isinstance(attention, nn.attention.ContextAttention):
         attend = _context

@@ -7,24 +7,25 @@ from torch import Tensor
 
 from fusedops.runtime import hardware
 from fusedops.runtime.backend import is_exporting
+from fusedops.runtime.precision import uncast_matmul, without_autocast
 
 # A softmax weight this far below the largest is zero in float32.
 NEGLIGIBLE_LOGIT = -100.0
 
 
 def context_attention(queries: Tensor, others: Tensor, kv_weight: Tensor, heads: int) -> Tensor:
-    """queries · softmax(d^-½ kᵀv) for each head, where `kv_weight` projects the (B, N, width) `others` to k and v."""
-    width = int(kv_weight.shape[1])
+    """queries · softmax(d^-½ kᵀv) for each head, where `kv_weight` projects the (B, N, C) `others` to k and v."""
+    width = int(kv_weight.shape[0]) // 2
     dtype = torch.promote_types(others.dtype, torch.float32)
     # kᵀv sums over all tokens, and overflows float16.
-    with torch.autocast("cpu" if others.is_meta else others.device.type, enabled=False):
-        keys, values = kv_weight.to(dtype).reshape(2, heads, width // heads, width).unbind()
+    with without_autocast(others):
+        keys, values = kv_weight.to(dtype).reshape(2, heads, width // heads, -1).unbind()
         values = values.transpose(1, 2) * (width // heads) ** -0.5
         if is_exporting():
             logits = _logits_within_half_range(others.to(dtype), keys, values)
         else:
-            gram = _WideGram.apply(others) if others.dtype != dtype else others.mT @ others
-            logits = (keys.flatten(0, 1) @ gram).unflatten(1, (heads, -1)) @ values
+            gram = _WideGram.apply(others) if others.dtype != dtype else uncast_matmul(others.mT, others)
+            logits = uncast_matmul(uncast_matmul(keys.flatten(0, 1), gram).unflatten(1, (heads, -1)), values)
         context = logits.softmax(2).to(queries.dtype)
     # One block-diagonal product serves all heads, with no transposed copy of the tokens.
     on_diagonal = torch.eye(heads, dtype=context.dtype, device=context.device)[:, None, :, None]

@@ -26,6 +26,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     """SDPA, kept off its fallback, which stores every score."""
     if scale <= 0:  # SDPA's kernels assume a positive scale.
         q, scale = q * scale, 1.0
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # That exporter has no SDPA before opset 14.
+        return ((q * scale) @ k.transpose(2, 3)).softmax(3) @ v
     if is_exporting():
         return F.scaled_dot_product_attention(q, k, v, scale=scale)
     if not has_fused_sdpa(q):

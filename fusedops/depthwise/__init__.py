@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fusedops.depthwise.autograd import DepthwiseMerge, depthwise
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import runs_kernels
-from fusedops.runtime.layers import is_stock
+from fusedops.runtime.layers import is_depthwise, is_pointwise, is_stock
 from fusedops.runtime.layout import in_layout_of
 
 
@@ -28,8 +28,8 @@ def depthwise_conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None, act
     return in_layout_of(out, x)
 
 
-def _fuses(x: Tensor, *convolutions: nn.Module) -> bool:
-    return is_stock(nn.Conv2d, *convolutions) and runs_kernels("depthwise_conv3x3", x)
+def _fuses(x: Tensor, conv: nn.Module) -> bool:
+    return is_depthwise(conv) and runs_kernels("depthwise_conv3x3", x)
 
 
 def activation_then_depthwise(x: Tensor, activation: nn.Module, conv: nn.Module) -> Tensor:
@@ -44,7 +44,7 @@ def depthwise_then_relu(x: Tensor, conv: nn.Module) -> Tensor:
 
 def depthwise_merge(a: Tensor, b: Tensor, spatial: nn.Conv2d, pointwise: nn.Conv2d) -> Tensor:
     """pointwise(spatial(a ‖ b)). The kernels neither concatenate nor keep the middle map."""
-    if not _fuses(a, spatial, pointwise):
+    if not (is_pointwise(pointwise, biased=True) and _fuses(a, spatial)):
         return pointwise(spatial(torch.cat([a, b], dim=1)))
     assert pointwise.bias is not None
     return DepthwiseMerge.apply(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusedops.dynamic_conv.taps import POOLED_SIZE, merged_taps
 from fusedops.runtime.backend import is_exporting
+from fusedops.runtime.precision import uncast_matmul, without_autocast
 
 
 def dynamic_dilated_conv(x: Tensor, kernel: Tensor | None, dilations: list[int], scale: float) -> Tensor:
@@ -15,7 +16,7 @@ def dynamic_dilated_conv(x: Tensor, kernel: Tensor | None, dilations: list[int],
         return _sum_of_shifts(x, (pool(x) if kernel is None else kernel).to(x.dtype) * scale, dilations)
     # The kernel's gradient sums over a whole plane and overflows float16; bfloat16 would round each branch.
     wide = x.to(torch.promote_types(x.dtype, torch.float32), memory_format=torch.contiguous_format).contiguous()
-    with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
+    with without_autocast(x):
         kernel = pool(wide) if kernel is None else kernel.to(wide.dtype)
         planes, kernels = wide.flatten(0, 1)[None], (kernel * scale).flatten(0, 1)[:, None]
         convolve = _ForwardConvolutionsOnly.apply if x.device.type == "cpu" else _convolve
@@ -24,7 +25,8 @@ def dynamic_dilated_conv(x: Tensor, kernel: Tensor | None, dilations: list[int],
 
 def pool(x: Tensor) -> Tensor:
     """`adaptive_avg_pool2d(x, 5)` as matrix products, which are deterministic and export at any size."""
-    return _bin_weights(x.shape[2], x) @ (x @ _bin_weights(x.shape[3], x).T)
+    matmul = torch.matmul if is_exporting() else uncast_matmul
+    return matmul(_bin_weights(x.shape[2], x), matmul(x, _bin_weights(x.shape[3], x).T))
 
 
 def _bin_weights(length: int, like: Tensor) -> Tensor:
@@ -66,14 +68,15 @@ class _ForwardConvolutionsOnly(torch.autograd.Function):
         planes, kernels = ctx.saved_tensors
         grad = grad.contiguous()
         grad_planes = grad_kernels = None
-        if ctx.needs_input_grad[0]:
-            grad_planes = _convolve(grad, kernels.flip(2, 3), ctx.dilations)
-        if ctx.needs_input_grad[1]:
-            filters = grad.transpose(0, 1)
-            first, *others = (
-                F.conv2d(_padded(planes, kernels, d), filters, stride=d, groups=len(kernels)) for d in ctx.dilations
-            )
-            grad_kernels = sum(others, first).transpose(0, 1)
+        with without_autocast(grad):
+            if ctx.needs_input_grad[0]:
+                grad_planes = _convolve(grad, kernels.flip(2, 3), ctx.dilations)
+            if ctx.needs_input_grad[1]:
+                filters = grad.transpose(0, 1)
+                first, *others = (
+                    F.conv2d(_padded(planes, kernels, d), filters, stride=d, groups=len(kernels)) for d in ctx.dilations
+                )
+                grad_kernels = sum(others, first).transpose(0, 1)
         return grad_planes, grad_kernels, None
 
 

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fusedops.gate_inputs.autograd import GateInputs, pixel_head
 from fusedops.runtime.backend import is_exporting, runs_kernels
-from fusedops.runtime.layers import is_stock
+from fusedops.runtime.layers import is_pointwise
 
 
 def gate_inputs(a: Tensor, b: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -15,7 +15,7 @@ def gate_inputs(a: Tensor, b: Tensor, first: nn.Conv2d, second: nn.Conv2d) -> tu
     Use the a and b that come back: the kernels add all three gradients of each map as they compute them.
     The max's gradient goes to the first of tied pixels.
     """
-    if is_stock(nn.Conv2d, first, second) and runs_kernels("gate_inputs", a):
+    if is_pointwise(first, biased=True) and is_pointwise(second, biased=True) and runs_kernels("gate_inputs", a):
         assert second.bias is not None
         a, b, summary, hidden = GateInputs.apply(a, b, first.weight.flatten(1).to(a.dtype))
         logits = pixel_head(hidden, first.bias, second.weight.flatten(1))[0] + second.bias[:, None, None]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fusedops.layer_norm.autograd import JoinedUpdates, residual_norm
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import runs_kernels
-from fusedops.runtime.layers import is_stock
+from fusedops.runtime.layers import is_linear, is_stock
 
 # A program holds whole rows in registers.
 MAX_CHANNELS = 4096
@@ -31,7 +31,8 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, ep
 def joined_updates(tokens: Sequence[Tensor], hidden: Sequence[Tensor], linears: Any, norms: Any) -> Tensor:
     """norm(tokens + linear(hidden)) for two streams, side by side along the channels."""
     streams = list(zip(tokens, hidden, linears, norms))
-    if not (is_stock(nn.Linear, *linears) and is_stock(nn.LayerNorm, *norms) and _runs_kernels(tokens[0])):
+    stock = all(is_linear(linear, biased=True) for linear in linears) and is_stock(nn.LayerNorm, *norms)
+    if not (stock and all(norm.bias is not None for norm in norms) and _runs_kernels(tokens[0])):
         return torch.cat([norm(linear(h) + x).to(x.dtype) for x, h, linear, norm in streams], dim=2)
     a, b = [
         (x, h, linear.weight.to(x.dtype), linear.bias.to(x.dtype), norm.weight, norm.bias)

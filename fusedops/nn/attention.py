@@ -12,7 +12,7 @@ from fusedops.attention.autograd import ProjectedAttention
 from fusedops.attention.context import context_attention
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import runs_kernels
-from fusedops.runtime.layers import is_stock
+from fusedops.runtime.layers import is_linear
 from fusedops.runtime.layout import to_map, to_tokens
 
 DEFAULT_HEAD_WIDTH = 32
@@ -35,7 +35,10 @@ class _CrossAttention(nn.Module):
     def _pooled(self, tokens: Tensor, like: Tensor) -> Tensor:
         if self.kv_stride == 1:
             return tokens
-        return to_tokens(F.avg_pool2d(to_map(tokens, like), self.kv_stride, ceil_mode=True))
+        x = to_map(tokens, like)
+        # MPS gets a channels-last pool's gradient wrong, and Inductor a cut window's unless padding isn't counted.
+        x = x.contiguous() if x.is_mps else x
+        return to_tokens(F.avg_pool2d(x, self.kv_stride, ceil_mode=True, count_include_pad=False))
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, kv_stride={self.kv_stride}"
@@ -52,7 +55,8 @@ class TokenAttention(_CrossAttention):
     ) -> Sequence[Tensor]:
         """`tokens` are two (B, N, width) from maps the size of `like`; `gates` has 2 * width entries."""
         factors = (None, None) if gates is None else gates.reshape(2, self.heads, self.head_width).unbind()
-        fusable = torch.is_grad_enabled() and self.kv_stride == 1 and is_stock(nn.Linear, *self.project)
+        stock = all(is_linear(project, biased=False) for project in self.project)
+        fusable = stock and torch.is_grad_enabled() and self.kv_stride == 1
         if fusable and runs_kernels("bidirectional_cross_attention", self._heads(tokens[0])):
             weights = [project.weight.to(tokens[0].dtype) for project in self.project]
             return ProjectedAttention.apply(*tokens, *weights, *factors, self.heads, residual)
@@ -76,6 +80,12 @@ class ContextAttention(_CrossAttention):
 
     def forward(self, tokens: Sequence[Tensor], like: Tensor) -> Sequence[Tensor]:
         return [
-            context_attention(tokens[own], self._pooled(tokens[other], like), self.project[other].weight, self.heads)
+            self._attend(tokens[own], self._pooled(tokens[other], like), self.project[other])
             for own, other in ((0, 1), (1, 0))
         ]
+
+    def _attend(self, queries: Tensor, others: Tensor, project: Any) -> Tensor:
+        if is_linear(project, biased=False):
+            return context_attention(queries, others, project.weight, self.heads)
+        identity = torch.eye(2 * self.heads * self.head_width, device=others.device)
+        return context_attention(queries, project(others), identity, self.heads)

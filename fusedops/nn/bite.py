@@ -33,6 +33,7 @@ class BiTE(nn.Module):
     def __init__(self, channels: int, heads: int | None = None, gated: bool = False, kv_stride: int = 1) -> None:
         super().__init__()
         arguments.positive_int("channels", channels)
+        arguments.flag("gated", gated)
         self.channels = channels
         self.attention = TokenAttention(channels, heads, kv_stride)
         self.gate = Gate(2 * channels) if gated else None

@@ -12,7 +12,7 @@ from fusedops.nn.attention import ContextAttention, TokenAttention
 from fusedops.nn.common import NormLayer, Pair, reduced, two_maps
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import is_exporting
-from fusedops.runtime.layers import is_stock, linear
+from fusedops.runtime.layers import is_pointwise, is_stock, linear
 from fusedops.runtime.layout import in_layout_of, to_map, to_tokens
 
 ATTENTIONS = {"tokens": TokenAttention, "context": ContextAttention}
@@ -71,8 +71,9 @@ class CMFFM(nn.Module):
 
     def _shortcut_and_reduce(self, joint: Tensor) -> tuple[Tensor, Tensor]:
         """Both 1x1s as one product, which reads the joint map once and gives it one gradient."""
-        if not is_stock(nn.Conv2d, self.shortcut, self.reduce) or self.reduce.bias is None:
+        if not (is_pointwise(self.shortcut, biased=False) and is_pointwise(self.reduce, biased=True)):
             return self.shortcut(joint), self.reduce(joint)
+        assert self.reduce.bias is not None
         weight = torch.cat([self.shortcut.weight, self.reduce.weight])
         both = F.conv2d(joint, weight, F.pad(self.reduce.bias, (self.channels, 0)))
         shortcut, local = both.split([self.channels, self.reduce.out_channels], dim=1)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from fusedops.hybrid_pool import pool_and_convolve
+from fusedops.hybrid_pool import pool_and_convolve, torch_form
 from fusedops.nn.common import NormLayer, one_map, run, separable
 from fusedops.runtime import arguments
-from fusedops.runtime.layers import is_stock
+from fusedops.runtime.layers import is_convolution, is_depthwise, is_stock
 from fusedops.sigmoid_gate import sigmoid_gate, three_uses
 
 
@@ -42,6 +42,8 @@ class EFEM(nn.Module):
     ) -> None:
         super().__init__()
         arguments.positive_int("channels", channels)
+        arguments.flag("dense", dense)
+        arguments.flag("learn_mix", learn_mix)
         self.channels = channels
         self.smooth = separable(channels, norm_layer)
         self.mix = Mix(learn_mix)
@@ -51,9 +53,10 @@ class EFEM(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         source, base, x = three_uses(one_map("x", x, self.channels))
-        *layers, last = self.smooth
-        rectify = is_stock(nn.Sequential, self.smooth) and is_stock(nn.ReLU, last)
-        smooth = run(layers, source) if rectify else self.smooth(source)
+        if not (is_depthwise(self.edge) or is_convolution(self.edge, 3, 1)):
+            return self.enhance(x, self.edge(torch_form.hybrid_pool(self.smooth(source), self.mix())) - base)
+        rectify = is_stock(nn.Sequential, self.smooth) and is_stock(nn.ReLU, self.smooth[-1])
+        smooth = run(list(self.smooth)[:-1], source) if rectify else self.smooth(source)
         return self.enhance(x, pool_and_convolve(smooth, base, self.mix(), self.edge.weight, self.edge.bias, rectify))
 
     def enhance(self, x: Tensor, edge: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fusedops.runtime import configs, hardware
 
@@ -99,6 +100,8 @@ def runs_kernels(op: str, x: Tensor, limit: str | None = None) -> bool:
         limit = f"the kernels take float32, float16 and bfloat16, got {x.dtype}"
     elif x.shape[1] * x.shape[2] * x.shape[3] > MAX_SAMPLE_ELEMENTS:
         limit = "the kernels take at most 2**30 elements in one sample of the batch"
+    elif forward_ad._current_level >= 0:
+        limit = "the kernels have no forward-mode derivative"
     if backend == "triton":
         if reason := limit or hardware.why_kernels_cannot_run(x.device):
             raise RuntimeError(f"{op} can't run on the triton backend: {reason}")

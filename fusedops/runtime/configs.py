@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusedops.runtime import hardware
@@ -47,6 +48,10 @@ def size_class(op: str, x: Tensor) -> str:
     return f"{kind}/2^{x.numel().bit_length()}"
 
 
+def sizes_with_torch_ahead(device: torch.device) -> list[str]:
+    return table().get(hardware.architecture(device), {}).get("torch_ahead", [])
+
+
 def torch_is_ahead(op: str, x: Tensor) -> bool:
-    slower = table().get(hardware.architecture(x.device), {}).get("torch_ahead")
+    slower = sizes_with_torch_ahead(x.device)
     return bool(slower and size_class(op, x) in slower)

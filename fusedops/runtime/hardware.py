@@ -3,7 +3,9 @@
 import functools
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -76,6 +78,9 @@ def _why_kernels_cannot_run(device_type: str) -> str | None:
         return f"the tensors are on {device_type}; the kernels need a GPU, or TRITON_INTERPRET=1 when Python starts"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler for its launchers; install gcc or set CC"
+    folders = (sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY"))
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
+        return "Triton needs Python.h for its launchers; install Python's headers, such as python3-dev"
     return None
 
 

@@ -1,5 +1,7 @@
 """What the fused paths need in order to stand in for a block's layers."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,10 +9,33 @@ from torch import Tensor, nn
 
 def is_stock(kind: type[nn.Module], *layers: nn.Module) -> bool:
     """Whether a kernel may do these layers' work. One that a host has swapped, wrapped or hooked must be called."""
-    return all(
-        type(layer) is kind and not (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks)
-        for layer in layers
-    )
+    return all(type(layer) is kind and not _is_hooked(layer) for layer in layers)
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
+    return any(len(kind) > 0 for kind in hooks) or "forward" in layer.__dict__
+
+
+def is_convolution(layer: Any, size: int, groups: int) -> bool:
+    """Whether `layer` is a stock size x size convolution that keeps the map's size by padding with zeros."""
+    if not is_stock(nn.Conv2d, layer):
+        return False
+    geometry = (layer.kernel_size, layer.padding, layer.stride, layer.dilation, layer.groups, layer.padding_mode)
+    return geometry == ((size, size), (size // 2, size // 2), (1, 1), (1, 1), groups, "zeros")
+
+
+def is_depthwise(layer: Any) -> bool:
+    same_width = is_stock(nn.Conv2d, layer) and layer.in_channels == layer.out_channels
+    return same_width and is_convolution(layer, 3, layer.in_channels)
+
+
+def is_pointwise(layer: Any, biased: bool) -> bool:
+    return is_convolution(layer, 1, 1) and (layer.bias is not None) == biased
+
+
+def is_linear(layer: Any, biased: bool) -> bool:
+    return is_stock(nn.Linear, layer) and (layer.bias is not None) == biased
 
 
 def linear(tokens: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -89,6 +89,14 @@ def test_double_backward_raises(name):
         torch.autograd.grad(loss, leaves[0], create_graph=True)
 
 
+@needs_kernels
+@each_op
+def test_forward_mode_raises(name):
+    tensors = tuple(inputs_of(name, batch=1))
+    with fusedops.use_backend("triton"), pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.func.jvp(OPS[name], tensors, tensors)
+
+
 @each_backend
 @each_op
 def test_runs_repeat_bitwise_and_leave_their_inputs_alone(backend, name):

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -76,3 +77,10 @@ def test_the_check_before_training_raises_with_the_remedy(miscompiled):
         pytest.raises(RuntimeError, match="disagree.*gated_exchange.*--backend torch"),
     ):
         selfcheck.require_correct_kernels(DEVICE, [torch.float32])
+
+
+@needs_kernels
+def test_the_command_gives_the_remedy_when_a_kernel_does_not_compile(monkeypatch, capsys):
+    monkeypatch.setattr(launch, "interceptor", mock.Mock(side_effect=OSError("ptxas died")))
+    status, text = run_command(monkeypatch, capsys)
+    assert status == 1 and "failed to run" in text and "FUSEDOPS_BACKEND=torch" in text

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::F
 # Every one of these is in the operator list of TensorRT's ONNX parser.
 STANDARD_OPS = """
     Add And AveragePool BatchNormalization Cast Concat Constant ConstantOfShape Conv Div Equal Expand EyeLike Gather
-    Gemm Greater Identity LayerNormalization Less MatMul Max MaxPool Mod Mul Neg Pad Range Reciprocal ReduceMax
+    Gemm Greater Identity LayerNormalization Less MatMul Max MaxPool Mod Mul Neg Pad Pow Range Reciprocal ReduceMax
     ReduceMean ReduceSum Relu Reshape Shape Sigmoid Slice Softmax Split Sqrt Squeeze Sub Transpose Unsqueeze Where"""
 
 
@@ -64,11 +64,13 @@ def test_torch_export_under_the_triton_backend_keeps_the_kernels():
     torch.testing.assert_close(found, model(*inputs))
 
 
-@pytest.mark.parametrize("dynamo", [False, True], ids=["tracing exporter", "dynamo exporter"])
-def test_onnx_matches_at_a_size_that_5_does_not_divide(tmp_path, dynamo):
+@pytest.mark.parametrize(("dynamo", "opset"), [(False, 12), (False, 18), (True, 18)])
+def test_onnx_matches_at_a_size_that_5_does_not_divide(tmp_path, dynamo, opset):
     model, inputs, path = EveryBlock().eval(), maps(), str(tmp_path / "model.onnx")
     with fusedops.use_backend("triton"):
-        torch.onnx.export(model, inputs, path, input_names=["a", "b"], dynamo=dynamo, opset_version=18, verbose=False)
+        torch.onnx.export(
+            model, inputs, path, input_names=["a", "b"], dynamo=dynamo, opset_version=opset, verbose=False
+        )
     assert {node.op_type for node in onnx.load(path).graph.node} <= set(STANDARD_OPS.split())
     inputs = maps()
     (found,) = onnxruntime.InferenceSession(path).run(None, {"a": inputs[0].numpy(), "b": inputs[1].numpy()})

@@ -6,23 +6,40 @@ import io
 import pytest
 import torch
 from torch import distributed
+from torch.nn import Conv2d, Linear
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedops
 from fusedops import nn
 from kernels_bench.plain import make_plain
-from tests.harness import ON_GPU, each_backend, needs_kernels
-from tests.nn.blocks import BLOCKS, CHANNELS, assert_all_close, build, each_block, each_fused_block, loss_of, step
+from tests.harness import DEVICE, ON_GPU, each_backend, needs_kernels
+from tests.nn.blocks import (
+    BLOCKS,
+    CHANNELS,
+    ONE_OF_EACH,
+    assert_all_close,
+    build,
+    each_block,
+    each_fused_block,
+    loss_of,
+    step,
+)
+
+each_block_and_backend = pytest.mark.parametrize(
+    ("backend", "name"),
+    [("torch", name) for name in BLOCKS] + [pytest.param("triton", name, marks=needs_kernels) for name in ONE_OF_EACH],
+)
 
 
-@each_block
-def test_copies_and_whole_pickles_give_the_same_result(name):
-    block, maps = build(name)
-    block.eval()(*maps)
-    file = io.BytesIO()
-    torch.save(block, file)
-    for twin in (copy.deepcopy(block), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
-        torch.testing.assert_close(twin(*maps), block(*maps), atol=0, rtol=0)
+@each_block_and_backend
+def test_copies_and_whole_pickles_give_the_same_result(backend, name):
+    block, maps = build(name, batch=1)
+    with fusedops.use_backend(backend):
+        expected = block.eval()(*maps)
+        file = io.BytesIO()
+        torch.save(block, file)
+        for twin in (copy.deepcopy(block), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+            torch.testing.assert_close(twin(*maps), expected, atol=0, rtol=0)
 
 
 @each_backend
@@ -34,12 +51,13 @@ def test_the_meta_device(backend, name):
         assert step(block, maps)[0].shape == maps[0].shape
 
 
-@each_block
-def test_every_parameter_is_found_by_name_and_has_a_gradient(name):
+@each_block_and_backend
+def test_every_parameter_is_found_by_name_and_has_a_gradient(backend, name):
     block, maps = build(name)
     found = [getattr(module, kind, None) for module in block.modules() for kind in ("weight", "bias")]
     assert {id(p) for p in found if isinstance(p, torch.nn.Parameter)} == {id(p) for p in block.parameters()}
-    gradients = step(block, maps)[-len(list(block.parameters())) :]
+    with fusedops.use_backend(backend):
+        gradients = step(block, maps)[-len(list(block.parameters())) :]
     # CSSA's switch is hard. BatchNorm cancels the biases before it, which CMFFM has for its published sizes.
     idle = [key for (key, _), grad in zip(block.named_parameters(), gradients) if grad.abs().max() < 1e-3]
     assert set(idle) <= {"score.0.weight", "score.1.weight", "expand.bias", "expand_norm.bias"}
@@ -71,12 +89,48 @@ def test_swapped_and_hooked_layers_are_called(name):
         for key, child in module.named_children():
             if isinstance(child, torch.nn.ReLU):
                 setattr(module, key, torch.nn.SiLU())
-            elif isinstance(child, (torch.nn.Conv2d, torch.nn.Linear)) and key != "edge":
+            elif isinstance(child, (torch.nn.Conv2d, torch.nn.Linear)):
                 child.register_forward_hook(lambda layer, inputs, out: out * 0.5)
     with fusedops.use_backend("triton"):
         found = step(block, maps)
     with fusedops.use_backend("torch"):
         assert_all_close(found, step(block, maps), 1e-4)
+
+
+REPLACEMENTS = [
+    ("EFEM", "edge", lambda: Conv2d(16, 16, 3, padding=2, dilation=2, groups=16)),
+    ("MSFFM", "refine.0", lambda: Conv2d(16, 16, 3, padding=1, groups=16, padding_mode="reflect")),
+    ("CMFFM", "depthwise", lambda: Conv2d(8, 8, 5, padding=2, groups=8)),
+    ("CMFFM", "shortcut", lambda: Conv2d(32, 16, 1)),
+    ("CMFFM", "widen.0", lambda: Linear(16, 16, bias=False)),
+    ("CMFFM", "stream_norm.1", lambda: torch.nn.LayerNorm(16, elementwise_affine=False)),
+    ("CMFFM context", "attention.project.0", lambda: Linear(16, 32)),
+    ("MAGE", "spatial_out", lambda: Conv2d(16, 2, 7, padding=3)),
+    ("MAGE", "spatial_hidden", lambda: Conv2d(32, 16, 1, bias=False)),
+    ("BiTE", "attention.project.1", lambda: Linear(16, 48)),
+    ("BiTE", "depthwise", lambda: Conv2d(32, 32, 3, padding=1)),
+    ("BiTE", "merge", lambda: Conv2d(32, 16, 1, bias=False)),
+]
+
+
+@needs_kernels
+@pytest.mark.parametrize(("name", "path", "make"), REPLACEMENTS, ids=[f"{n} {path}" for n, path, _ in REPLACEMENTS])
+def test_a_layer_of_the_same_class_with_other_settings_is_called(name, path, make):
+    block, maps = build(name, batch=1)
+    layer = make().to(DEVICE)
+    block.set_submodule(path, layer)
+    with fusedops.use_backend("triton"):
+        found = step(block, maps)
+    block.set_submodule(path, torch.nn.Sequential(layer))
+    with fusedops.use_backend("torch"):
+        assert_all_close(found, step(block, maps), 1e-4)
+
+
+def test_context_attention_through_a_wrapped_projection_is_unchanged():
+    block, maps = build("CMFFM context")
+    expected = step(block, maps)
+    block.attention.project[0] = torch.nn.Sequential(block.attention.project[0])
+    assert_all_close(step(block, maps), expected, 1e-4)
 
 
 @each_backend

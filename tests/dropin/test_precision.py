@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -84,3 +85,21 @@ def test_context_attention_holds_50000_tokens_in_float16(autocast):
         found = attention(tokens, like)
     assert_all_close(found, expected, 2e-3)
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(loss_of(found), tokens))
+
+
+@pytest.mark.parametrize("name", ["context attention", "dynamic conv"])
+def test_compiled_autocast_keeps_the_float32_steps_of_backward(name):
+    if name == "context attention":
+        attention, like = nn.CMFFM(8, 1, 1, "context").attention.to(DEVICE), random(1, 8, 200, 250)
+        x, trained = (5 + 5 * random(1, 50_000, 8)).half().requires_grad_(), [attention.project[1].weight]
+        function = lambda x: attention([x, x], like)[0]  # noqa: E731
+    else:
+        x, trained = (200 + random(1, 2, 40, 40)).half().requires_grad_(), []
+        function = functools.partial(fusedops.dynamic_dilated_conv, scale=1 / 75)
+    results = []
+    for call in (function, torch.compile(function, backend="aot_eager", fullgraph=True)):
+        with fusedops.use_backend("torch"), torch.autocast(DEVICE.type, torch.float16):
+            out = call(x)
+        results.append(torch.autograd.grad(out, [x, *trained], torch.ones_like(out)))
+    assert all(grad.isfinite().all() for grad in results[1])
+    assert_all_close(results[1], results[0], 2e-3)

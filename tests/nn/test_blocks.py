@@ -80,6 +80,7 @@ def test_cssa_takes_low_scoring_channels_from_the_other_stream():
         (lambda: nn.CMFFM(16, attention="linear"), "attention must be one of 'tokens', 'context', got 'linear'"),
         (lambda: nn.CMFFM(2), r"reduction must be at most channels \(2\), got 4"),
         (lambda: nn.MAGE(8, combine="max"), "combine must be one of"),
+        (lambda: nn.EFEM(8, 8), "dense must be True or False, got 8"),
         (lambda: nn.MSFFM(8, (0,)), "dilations must be a positive integer"),
         (lambda: nn.EFEM(8)(torch.zeros(1, CHANNELS, 2, 2)), "x must have the block's 8 channels"),
         (lambda: nn.GAFF(8)([torch.zeros(1, 8, 2, 2)] * 3), "two maps, got 3 items"),

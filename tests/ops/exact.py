@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 def hybrid_pool_diff_conv(x, base, mix, weight, bias=None):
     mix = mix.view(-1, 1, 1)
-    pooled = mix * F.avg_pool2d(x, 3, 1, 1) + (1 - mix) * F.max_pool2d(x, 3, 1, 1)
+    pooled = mix * F.avg_pool2d(F.pad(x, [1] * 4), 3, 1) + (1 - mix) * F.max_pool2d(x, 3, 1, 1)
     return F.conv2d(pooled, weight, bias, padding=1, groups=x.shape[1] // weight.shape[1]) - base
 
 
