@@ -100,6 +100,6 @@ def test_compiled_autocast_keeps_the_float32_steps_of_backward(name):
     for call in (function, torch.compile(function, backend="aot_eager", fullgraph=True)):
         with fusedops.use_backend("torch"), torch.autocast(DEVICE.type, torch.float16):
             out = call(x)
-        results.append(torch.autograd.grad(out, [x, *trained], torch.ones_like(out)))
+        results.append(torch.autograd.grad(loss_of(out), [x, *trained]))
     assert all(grad.isfinite().all() for grad in results[1])
     assert_all_close(results[1], results[0], 2e-3)
