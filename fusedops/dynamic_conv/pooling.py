@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fusedops.dynamic_conv import taps
 from fusedops.runtime import configs
-from fusedops.runtime.launch import ceil_div, launch, next_power_of_2
+from fusedops.runtime.launch import ceil_div, launch, next_power_of_2, register_limit
 from fusedops.runtime.strips import map_view
 
 BINS = tl.constexpr(taps.POOLED_SIZE)
@@ -67,4 +67,5 @@ def pool(outputs: list[Tensor], x: Tensor) -> None:
     channels = config["channels"] * config["columns"] // columns
     programs = len(x) * taps.POOLED_SIZE * ceil_div(x.shape[1], channels)
     options = {"CHANNELS": channels, "COLUMNS": columns, "UNROLL": config["unroll"], "num_warps": config["warps"]}
+    options |= register_limit(x.device, config["warps"])
     launch(dynamic_conv_pool, programs, x.device, map_view(x), *outputs, *x.shape[1:], **options)

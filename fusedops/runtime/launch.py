@@ -26,6 +26,11 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
             kernel[(programs,)](*args, **options)
 
 
+def register_limit(device: torch.device, warps: int) -> dict[str, int]:
+    """For light kernels. Without a stated limit, ptxas may spill a few registers to fit one more program."""
+    return {"maxnreg": min(128, 2**16 // (32 * warps))} if hardware.architecture(device).startswith("sm_") else {}
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     """Apply `function` to every tensor in a launch's nested arguments."""
     if isinstance(value, Tensor):

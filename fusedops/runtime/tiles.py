@@ -7,11 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.runtime import configs, hardware
-from fusedops.runtime.launch import ceil_div, launch, next_power_of_2
-
-# Without a stated limit, ptxas may spill a few registers to fit one more program on a multiprocessor.
-REGISTERS = 128
+from fusedops.runtime import configs
+from fusedops.runtime.launch import ceil_div, launch, next_power_of_2, register_limit
 
 tile_kernel = triton.jit(do_not_specialize=["pixels", "width"])
 
@@ -53,8 +50,7 @@ class Tiles:
         self.across_pixels = ceil_div(height * width, tile_pixels * repeats)
         self.programs = batch * self.across_channels * self.across_pixels
         self.options = {"CHANNELS": tile_channels, "PIXELS": tile_pixels, "num_warps": config["warps"]}
-        if hardware.architecture(x.device).startswith("sm_"):
-            self.options["maxnreg"] = min(REGISTERS, 2**16 // (32 * config["warps"]))
+        self.options |= register_limit(x.device, config["warps"])
 
     def launch(self, kernel: Any, *args: Any, **options: Any) -> None:
         _, channels, height, width = self.x.shape
