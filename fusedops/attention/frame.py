@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.runtime import configs, hardware
-from fusedops.runtime.launch import ceil_div, launch, next_power_of_2
+from fusedops.runtime.launch import ceil_div, launch, next_power_of_2, register_limit
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -68,7 +68,7 @@ class Grid:
             "PRECISION": _precision(q),
             "num_warps": config["warps"],
             "num_stages": config["stages"],
-        }
+        } | register_limit(q.device, config["warps"], config.get("registers"))
 
     def launch(self, kernel: Any, *args: Any, **options: Any) -> None:
         programs = self.batch * self.heads * sum(self.blocks)

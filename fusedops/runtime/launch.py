@@ -26,9 +26,11 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
             kernel[(programs,)](*args, **options)
 
 
-def register_limit(device: torch.device, warps: int) -> dict[str, int]:
-    """For light kernels. Without a stated limit, ptxas may spill a few registers to fit one more program."""
-    return {"maxnreg": min(128, 2**16 // (32 * warps))} if hardware.architecture(device).startswith("sm_") else {}
+def register_limit(device: torch.device, warps: int, most: int | None = 128) -> dict[str, int]:
+    """Without a stated limit, ptxas may spill a few registers to fit one more program on a multiprocessor."""
+    if most is None or not hardware.architecture(device).startswith("sm_"):
+        return {}
+    return {"maxnreg": min(most, 255, 2**16 // (32 * warps))}
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:

@@ -1,6 +1,6 @@
 """One to three streams that advance stage by stage, with a fusion after each chosen stage."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fusedet.config import ModelConfig
 from fusedet.nets.fusions import build_fusion
 
-Walk = Generator[Tensor, Tensor, None]
+Step = Callable[[Tensor], Tensor]
 
 
 class Stream(nn.Module):
@@ -19,10 +19,9 @@ class Stream(nn.Module):
         self.stages = nn.ModuleList(stages)
         self.widths = list(widths)
 
-    def walk(self, x: Tensor) -> Walk:
-        """Yield each stage's map, and carry on from the map that is sent back."""
-        for stage in self.stages:
-            x = yield stage(x)
+    def steps(self, images: Tensor) -> Sequence[Step]:
+        """For each stage, what makes its map from the one before it, or the first from `images`."""
+        return list(self.stages)
 
 
 class Encoder(nn.Module):
@@ -51,12 +50,11 @@ class Encoder(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         # Channels-last is the faster layout for convolutions, and makes a map's tokens a view.
-        inputs = [_channels_last(x) for x in images.split(self.split, dim=1)]
-        walks = [stream.walk(x) for stream, x in zip(self.streams, inputs)]  # type: ignore[operator]
+        maps = [_channels_last(x) for x in images.split(self.split, dim=1)]
+        streams = [stream.steps(x) for stream, x in zip(self.streams, maps)]  # type: ignore[operator]
         outputs: list[Tensor] = []
-        maps: list[Tensor] = []
-        for stage in self.stages:
-            maps = [walk.send(x) for walk, x in zip(walks, maps)] if maps else [next(walk) for walk in walks]
+        for index, stage in enumerate(self.stages):
+            maps = [steps[index](x) for steps, x in zip(streams, maps)]
             if stage not in self.fusions:
                 fused = maps[0] if len(maps) == 1 else sum(maps[1:], maps[0]) / len(maps)
             elif len(maps) == 2:

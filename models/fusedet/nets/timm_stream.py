@@ -7,10 +7,10 @@ from typing import Any
 import timm
 import torch.nn.functional as F
 from timm.models import FeatureListNet
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedet.config import STAGE_STRIDES
-from fusedet.nets.encoder import Stream, Walk
+from fusedet.nets.encoder import Step, Stream
 
 SUGGESTED = "resnet18.a1_in1k, cs3darknet_focus_m or pvt_v2_b1"
 
@@ -43,17 +43,28 @@ class TimmStream(Stream):
         )
         self.pauses = [list(net.return_layers)[pick] for pick in picks if self.is_chain]
 
-    def walk(self, x: Tensor) -> Walk:
-        sizes = [(x.shape[2] // stride, x.shape[3] // stride) for stride in self.strides]
+    def steps(self, images: Tensor) -> Sequence[Step]:
+        sizes = [(images.shape[2] // stride, images.shape[3] // stride) for stride in self.strides]
         if self.is_chain:
-            for name, module in self.net.items():
-                x = module(x)
-                if name in self.pauses:
-                    x = yield _resampled(x, sizes[self.pauses.index(name)])
-        else:
-            maps = self.net(_resampled(x, self.fixed_size) if self.fixed_size else x)
-            for pick, size in zip(self.picks, sizes):
-                yield _resampled(maps[pick].permute(0, 3, 1, 2) if self.channels_at_end else maps[pick], size)
+            names, modules = list(self.net.keys()), list(self.net.values())
+            ends = [names.index(name) + 1 for name in self.pauses]
+            return [_through(modules[start:end], size) for start, end, size in zip([0, *ends], ends, sizes)]
+        maps = self.net(_resampled(images, self.fixed_size) if self.fixed_size else images)
+        picked = [maps[pick].permute(0, 3, 1, 2) if self.channels_at_end else maps[pick] for pick in self.picks]
+        return [_constant(_resampled(x, size)) for x, size in zip(picked, sizes)]
+
+
+def _through(modules: Sequence[nn.Module], size: Sequence[int]) -> Step:
+    def step(x: Tensor) -> Tensor:
+        for module in modules:
+            x = module(x)
+        return _resampled(x, size)
+
+    return step
+
+
+def _constant(x: Tensor) -> Step:
+    return lambda _: x
 
 
 def _nearest(reductions: Sequence[int], stride: int) -> int:
