@@ -38,7 +38,8 @@ class GateInputs(torch.autograd.Function):
         from_a, from_b = weight.chunk(2, dim=1)
         hidden = in_layout_of(torch.conv2d(a, from_a[..., None, None]), a)
         to_tokens(hidden).baddbmm_(to_tokens(b), from_b.T.expand(a.shape[0], -1, -1))
-        return a.view_as(a), b.view_as(b), summary, hidden
+        # torch.compile 2.11 drops the gradient of an output that came unchanged from a call like `contiguous`.
+        return a.view_as(a), b.view_as(b), summary, hidden.view_as(hidden)
 
     @staticmethod
     def backward(ctx: Any, grad_a: Tensor, grad_b: Tensor, grad_summary: Tensor, grad_hidden: Tensor) -> Any:

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.runtime import configs
-from fusedops.runtime.launch import ceil_div, launch
+from fusedops.runtime.launch import ceil_div, launch, register_limit
 from fusedops.runtime.layout import is_channels_last
 
 # Twice an H100's multiprocessors. Bands are shortened until there are this many programs.
@@ -72,7 +72,7 @@ class Strips:
             "CHANNELS_LAST": self.channels_last,
             "UNROLL": 1 if narrow else config["unroll"],
             "num_warps": config["warps"],
-        }
+        } | register_limit(x.device, config["warps"], config.get("registers"))
 
     def launch(self, kernel: Any, *args: Any, **options: Any) -> None:
         launch(kernel, self.programs, self.x.device, *args, *self.x.shape[1:], self.rows, **self.options, **options)
