@@ -36,11 +36,9 @@ class _CrossAttention(nn.Module):
         if self.kv_stride == 1:
             return tokens
         x = to_map(tokens, like)
-        x = x.contiguous() if x.is_mps else x  # MPS gets a channels-last pool's gradient wrong.
-        # Not `ceil_mode`: Inductor gets its gradient wrong (pytorch#198119), and it fixes sizes in torch.export.
-        padding = [0, self.kv_stride - 1] * 2
-        means, filled = (F.avg_pool2d(F.pad(y, padding), self.kv_stride) for y in (x, torch.ones_like(x[:1, :1])))
-        return to_tokens(means / filled)
+        # MPS gets a channels-last pool's gradient wrong, and Inductor a cut window's unless padding isn't counted.
+        x = x.contiguous() if x.is_mps else x
+        return to_tokens(F.avg_pool2d(x, self.kv_stride, ceil_mode=True, count_include_pad=False))
 
     def extra_repr(self) -> str:
         return f"heads={self.heads}, kv_stride={self.kv_stride}"

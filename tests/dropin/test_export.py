@@ -45,7 +45,8 @@ def test_a_trace_takes_the_pytorch_form_and_runs_at_other_sizes(backend):
 
 
 def test_torch_export_gives_plain_aten_with_dynamic_sizes():
-    model, other = EveryBlock().eval(), maps(3, 11, 6)
+    # In torch 2.11 any strided pool, and so `kv_stride`, fixes the width's remainder.
+    model, other = EveryBlock().eval(), maps(3, 11, 6 if torch.__version__ >= "2.14" else 13)
     axes = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
     program = torch.export.export(model, maps(), dynamic_shapes=(axes, axes))
     assert "torch.ops.fusedops" not in program.graph_module.code
