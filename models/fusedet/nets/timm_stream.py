@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fusedet.config import STAGE_STRIDES
 from fusedet.nets.encoder import Step, Stream
+from fusedops.nn.common import run
 
 SUGGESTED = "resnet18.a1_in1k, cs3darknet_focus_m or pvt_v2_b1"
 
@@ -55,12 +56,7 @@ class TimmStream(Stream):
 
 
 def _through(modules: Sequence[nn.Module], size: Sequence[int]) -> Step:
-    def step(x: Tensor) -> Tensor:
-        for module in modules:
-            x = module(x)
-        return _resampled(x, size)
-
-    return step
+    return lambda x: _resampled(run(modules, x), size)
 
 
 def _constant(x: Tensor) -> Step:
