@@ -24,7 +24,7 @@ from fusedops.attention.frame import (
     store_tokens,
     token_pointers,
 )
-from fusedops.runtime.reduce import sum_into
+from fusedops.frames.reduce import sum_into
 
 
 @triton.jit

@@ -1,12 +1,12 @@
-"""Kernels of the depthwise 3x3 and its activation. See `runtime.strips` for what a lane is."""
+"""Kernels of the depthwise 3x3 and its activation. See `frames.strips` for what a lane is."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.runtime.reduce import sum_into
-from fusedops.runtime.rows import add_tap_gradients, convolve_row, flipped, load_row, rectified, store_row, zero_row
-from fusedops.runtime.strips import (
+from fusedops.frames.reduce import sum_into
+from fusedops.frames.rows import add_tap_gradients, convolve_row, flipped, load_row, rectified, store_row, zero_row
+from fusedops.frames.strips import (
     Strips,
     find_lanes,
     load_taps,

@@ -15,9 +15,9 @@ from torch import Tensor
 from fusedops.dynamic_conv.marching import entries_in, look_up
 from fusedops.dynamic_conv.pooling import BINS, bin_weight
 from fusedops.dynamic_conv.taps import TapPlan
+from fusedops.frames.strips import map_view
 from fusedops.runtime import configs
 from fusedops.runtime.launch import ceil_div, launch
-from fusedops.runtime.strips import map_view
 
 SEGMENTS = tl.constexpr(16)
 COLUMNS = tl.constexpr(16)

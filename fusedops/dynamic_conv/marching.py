@@ -1,4 +1,4 @@
-"""The dynamic convolution on the float32 units, for any layout, dtype and reach. See `runtime.strips` for lanes."""
+"""The dynamic convolution on the float32 units, for any layout, dtype and reach. See `frames.strips` for lanes."""
 
 import triton
 import triton.language as tl
@@ -6,9 +6,9 @@ from torch import Tensor
 
 from fusedops.dynamic_conv.pooling import BINS, bin_span, in_span
 from fusedops.dynamic_conv.taps import TapPlan
-from fusedops.runtime.reduce import sum_into
-from fusedops.runtime.rows import load_row, store_row, zero_row
-from fusedops.runtime.strips import Strips, find_lanes, load_taps, map_view, stencil_kernel, store_sums, strip_start
+from fusedops.frames.reduce import sum_into
+from fusedops.frames.rows import load_row, store_row, zero_row
+from fusedops.frames.strips import Strips, find_lanes, load_taps, map_view, stencil_kernel, store_sums, strip_start
 
 
 @triton.constexpr_function

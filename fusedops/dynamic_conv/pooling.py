@@ -5,9 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.dynamic_conv import taps
+from fusedops.frames.strips import map_view
 from fusedops.runtime import configs
 from fusedops.runtime.launch import ceil_div, launch, next_power_of_2, register_limit
-from fusedops.runtime.strips import map_view
 
 BINS = tl.constexpr(taps.POOLED_SIZE)
 

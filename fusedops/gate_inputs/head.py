@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.runtime.reduce import sum_into
-from fusedops.runtime.tiles import Tiles, find_tile, load_channels, load_tile, pixel_view, store_tile, tile_kernel
+from fusedops.frames.reduce import sum_into
+from fusedops.frames.tiles import Tiles, find_tile, load_channels, load_tile, pixel_view, store_tile, tile_kernel
 
 
 @triton.jit

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.frames.tiles import Tiles, find_tile, load_channels, load_tile, pixel_view, store_tile, tile_kernel
 from fusedops.runtime.launch import ceil_div, launch
-from fusedops.runtime.tiles import Tiles, find_tile, load_channels, load_tile, pixel_view, store_tile, tile_kernel
 
 # Tiles that a program folds together before it reduces across threads, which costs far more than a tile does.
 TILES_PER_PROGRAM = 8

@@ -1,15 +1,13 @@
-"""The backward kernel of the hybrid pooling and its convolution. See `runtime.strips` for what a lane is."""
+"""The backward kernel of the hybrid pooling and its convolution. See `frames.strips` for what a lane is."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.hybrid_pool.pools import NAN_WINS, box_sums, maxima_across, padded_for_max
-from fusedops.runtime.layout import dense
-from fusedops.runtime.reduce import sum_into
-from fusedops.runtime.rows import add_tap_gradients, flipped, load_row, rectified, store_row, zero_row
-from fusedops.runtime.strips import (
+from fusedops.frames.reduce import sum_into
+from fusedops.frames.rows import add_tap_gradients, flipped, load_row, rectified, store_row, zero_row
+from fusedops.frames.strips import (
     Strips,
     find_lanes,
     in_map,
@@ -20,6 +18,8 @@ from fusedops.runtime.strips import (
     store_sums,
     strip_start,
 )
+from fusedops.hybrid_pool.pools import NAN_WINS, box_sums, maxima_across, padded_for_max
+from fusedops.runtime.layout import dense
 
 
 @triton.jit

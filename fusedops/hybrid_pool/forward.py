@@ -1,13 +1,11 @@
-"""The forward kernel of the hybrid pooling and its convolution. See `runtime.strips` for what a lane is."""
+"""The forward kernel of the hybrid pooling and its convolution. See `frames.strips` for what a lane is."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.hybrid_pool.pools import NAN_WINS, box_sums, maxima_across, padded_for_max
-from fusedops.runtime.layout import dense
-from fusedops.runtime.rows import convolve_row, load_row, rectified, store_row, zero_row
-from fusedops.runtime.strips import (
+from fusedops.frames.rows import convolve_row, load_row, rectified, store_row, zero_row
+from fusedops.frames.strips import (
     Strips,
     find_lanes,
     in_map,
@@ -16,6 +14,8 @@ from fusedops.runtime.strips import (
     stencil_kernel,
     strip_start,
 )
+from fusedops.hybrid_pool.pools import NAN_WINS, box_sums, maxima_across, padded_for_max
+from fusedops.runtime.layout import dense
 
 
 @triton.jit

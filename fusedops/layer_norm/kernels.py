@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.frames.reduce import sum_into
+from fusedops.frames.strips import ENOUGH_PROGRAMS
 from fusedops.runtime.launch import ceil_div, launch, next_power_of_2
-from fusedops.runtime.reduce import sum_into
-from fusedops.runtime.strips import ENOUGH_PROGRAMS
 
 ELEMENTS_PER_TILE = 2048
 

@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.runtime.tiles import Tiles, find_tile, load_tile, pixel_view, store_tile, tile_kernel
+from fusedops.frames.tiles import Tiles, find_tile, load_tile, pixel_view, store_tile, tile_kernel
 
 
 @tile_kernel

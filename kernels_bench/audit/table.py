@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kernels_bench.markdown import markdown
+
 
 @dataclass
 class Table:
@@ -16,9 +18,4 @@ class Table:
             self.failures.append(failure)
 
     def __str__(self) -> str:
-        """Markdown, aligned so that it also reads in a terminal."""
-        cells = [[str(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(len(row[column]) for row in cells) for column in range(len(self.header))]
-        cells.insert(1, ["-" * width for width in widths])
-        lines = ["| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths)) + " |" for row in cells]
-        return "\n".join([f"{self.title}\n", *lines, ""])
+        return f"{self.title}\n\n{markdown(self.header, [[str(cell) for cell in row] for row in self.rows])}\n"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kernels_bench import cases
+from kernels_bench.markdown import markdown
 from kernels_bench.timing import ops, tables, train
 from kernels_bench.timing.contest import seconds
 from kernels_bench.timing.results import Document, Row
@@ -108,4 +109,4 @@ def table(documents: Sequence[Document]) -> str:
         case = f"{target.name}, {'x'.join(map(str, target.shape))}{layout}"
         lines.append([case, target.what, target.form.format(target.least), *_outcome(target, documents)])
     header = [f"case (bfloat16, batch {cases.BATCH})", "forward + backward", "target", "graph", "from Python", "status"]
-    return tables.markdown(header, lines)
+    return markdown(header, lines)

@@ -1,21 +1,12 @@
-"""Results as Markdown tables, aligned so that they also read well in a terminal."""
+"""Results as tables."""
 
 from collections.abc import Sequence
 
+from kernels_bench.markdown import markdown
 from kernels_bench.timing.contest import seconds
 from kernels_bench.timing.results import Document, Row
 
 MODES = {"python": "", "graph": ", graph"}
-
-
-def markdown(header: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    """Columns that are empty throughout are left out."""
-    if not lines:
-        return "Nothing was measured."
-    columns = [column for column in zip(header, *lines, strict=True) if any(column[1:])]
-    widths = [max(3, *map(len, column)) for column in columns]
-    text = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in zip(*columns)]
-    return "\n".join([text[0], "| " + " | ".join("-" * width for width in widths) + " |", *text[1:]])
 
 
 def figure(value: float) -> str:

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        from fusedet.zoo import model_config
+        from fusedet.nets.zoo import model_config
     except ImportError as error:
         raise Refusal(f'train needs the detectors: pip install "fusedops[detect]" ({error})') from error
     arguments.models = arguments.models or DEFAULT_MODELS[arguments.device]

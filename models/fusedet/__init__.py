@@ -3,9 +3,9 @@
 from fusedet.data import open_dataset
 from fusedet.nets.detector import Detector
 from fusedet.nets.fusions import list_fusions, register_fusion
+from fusedet.nets.weights import load_model, save_model
+from fusedet.nets.zoo import create_model, list_models
 from fusedet.training.run import train
-from fusedet.weights import load_model, save_model
-from fusedet.zoo import create_model, list_models
 
 __all__ = [
     "Detector",

@@ -88,7 +88,7 @@ def test_the_fastest_config_reaches_the_launchers_and_other_entries_stay(bench, 
 def test_a_fast_config_that_is_wrong_or_does_not_fit_is_passed_over(bench, meter, monkeypatch, fault, calls, status):
     from triton.runtime.errors import OutOfResources
 
-    from fusedops.runtime import tiles
+    from fusedops.frames import tiles
 
     def faulty_launch(kernel, programs, device, *args, **options):
         launch.launch(kernel, programs, device, *args, **options)

@@ -13,8 +13,8 @@ import torch
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
 from fusedet import load_model, open_dataset
-from fusedet.deploy import graph
-from fusedet.deploy.export import export_onnx
+from fusedet.export import graph
+from fusedet.export.onnx_file import export_onnx
 
 
 def open_session(path):

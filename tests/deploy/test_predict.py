@@ -10,8 +10,8 @@ from torchvision.ops import box_convert
 
 from fusedet import load_model, open_dataset
 from fusedet.data import open_splits, save_data_record
-from fusedet.deploy.heat_maps import fusion_heat_maps
-from fusedet.deploy.video import read_videos
+from fusedet.prediction.heat_maps import fusion_heat_maps
+from fusedet.prediction.video import read_videos
 from tests.data.builders import noise, write
 
 FEW = ("--max-detections", 5)

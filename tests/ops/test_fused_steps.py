@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusedops.frames.reduce import sum_into
 from fusedops.nn import functional
-from fusedops.runtime.reduce import sum_into
 from tests.harness import check, each_backend, each_dtype, each_layout, launched, needs_kernels, random, strided_like
 
 ACTIVATIONS = {None: lambda x: x, "relu": F.relu, "gelu": F.gelu}

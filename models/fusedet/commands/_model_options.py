@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import torch
 import typer
 
-if TYPE_CHECKING:
-    from fusedet.nets.detector import Detector
+from fusedet.nets.detector import Detector
+from fusedet.nets.weights import load_model
 
 RunArgument = Annotated[Path, typer.Argument(help="A run's folder, or a weights file.")]
 Conf = Annotated[float, typer.Option(min=0, max=1, help="Detections must score above this.")]
@@ -23,10 +24,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Write over earlier
 
 def load_for_inference(
     run: Path, device: str | None, size: int | None, conf: float, nms_iou: float | None, max_detections: int
-) -> "Detector":
-    import torch
-
-    from fusedet.weights import load_model
+) -> Detector:
 
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from fusedet.released import convert
-from fusedet.weights import save_model
+from fusedet.nets.released import convert
+from fusedet.nets.weights import save_model
 
 
 def command(

@@ -5,14 +5,15 @@ from typing import Annotated
 import torch
 import typer
 
-from fusedet import drawing, parity
 from fusedet.data import open_dataset, synthetic
 from fusedet.evaluation import evaluate
-from fusedet.inference import detect, detecting
-from fusedet.outputs import check_unused, unused
+from fusedet.files import check_unused, unused
+from fusedet.nets.weights import load_model
+from fusedet.nets.zoo import family_of
+from fusedet.prediction import drawing
+from fusedet.prediction.inference import detect, detecting
+from fusedet.training import parity
 from fusedet.training.run import train
-from fusedet.weights import load_model
-from fusedet.zoo import family_of
 from fusedops.runtime.hardware import why_kernels_do_not_suit
 
 SIZE = 96

@@ -1,3 +1,4 @@
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +16,9 @@ from fusedet.commands._model_options import (
     Size,
     load_for_inference,
 )
+from fusedet.data.record import open_as_trained, warn_if_trained_on
+from fusedet.evaluation import evaluate, report
+from fusedet.files import claim, run_folder, unused
 
 
 @with_data_options
@@ -37,12 +41,6 @@ def command(
     data_options: dict[str, Any],
 ) -> None:
     """Score a model by COCO's rules: mAP, mAP50 and mAP75, per class too, as a table, JSON and PR curves."""
-    from dataclasses import asdict
-
-    from fusedet import eval_report
-    from fusedet.data.record import open_as_trained, warn_if_trained_on
-    from fusedet.evaluation import evaluate
-    from fusedet.outputs import claim, run_folder, unused
 
     model = load_for_inference(run, device, size, conf, nms_iou, max_detections)
     dataset = open_as_trained(run, data, split, data_options)
@@ -84,7 +82,7 @@ def command(
         "blank": blank,
         "data_options": asdict(dataset.options),
     }
-    eval_report.print_table(scores, model.classes, settings)
-    eval_report.save_json(json_path, scores, settings)
-    eval_report.save_pr_curves(curves_path, scores)
+    report.print_table(scores, model.classes, settings)
+    report.save_json(json_path, scores, settings)
+    report.save_pr_curves(curves_path, scores)
     print(f"saved {json_path} and {curves_path}")

@@ -1,8 +1,9 @@
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from torch import Tensor
 
 from fusedet.commands._data_options import with_data_options
 from fusedet.commands._model_options import (
@@ -14,9 +15,8 @@ from fusedet.commands._model_options import (
     Size,
     load_for_inference,
 )
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from fusedet.data.record import load_data_record, open_as_trained
+from fusedet.files import claim, run_folder, unused
 
 _SAMPLES = 3
 
@@ -33,8 +33,7 @@ def _frame_size(text: str | None, recorded: list[int] | None, size: int | None) 
     raise ValueError("this model keeps frames at their own size; give your camera's as --frame WIDTHxHEIGHT")
 
 
-def _sample_images(run: Path, data: Path, data_options: dict[str, Any]) -> "list[Tensor]":
-    from fusedet.data.record import open_as_trained
+def _sample_images(run: Path, data: Path, data_options: dict[str, Any]) -> list[Tensor]:
 
     dataset = open_as_trained(run, data, "val", data_options)
     busiest = sorted(range(len(dataset)), key=lambda index: -len(dataset.frames[index].objects))
@@ -61,9 +60,7 @@ def command(
     data_options: dict[str, Any],
 ) -> None:
     """Write a model as ONNX, after checking it against PyTorch in onnxruntime."""
-    from fusedet.data.record import load_data_record
-    from fusedet.deploy.export import export_onnx
-    from fusedet.outputs import claim, run_folder, unused
+    from fusedet.export.onnx_file import export_onnx  # the other commands start without ONNX
 
     model = load_for_inference(run, "cpu", size, conf, nms_iou, max_detections)
     width, height = _frame_size(frame, load_data_record(run).get("frame_size"), model.size)

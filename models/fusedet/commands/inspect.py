@@ -5,6 +5,11 @@ import typer
 
 from fusedet.commands._data_options import DataArgument, with_data_options
 from fusedet.commands._model_options import Overwrite
+from fusedet.data import report
+from fusedet.data.catalog import Catalog
+from fusedet.data.options import DataOptions
+from fusedet.data.problems import FAULT
+from fusedet.files import claim, unused
 
 
 @with_data_options
@@ -18,11 +23,6 @@ def command(
     data_options: dict[str, Any],
 ) -> None:
     """Show how a data set is read: its layout, counts and problems, and a sheet of pairs with their boxes."""
-    from fusedet.data import report
-    from fusedet.data.catalog import Catalog
-    from fusedet.data.options import DataOptions
-    from fusedet.data.problems import FAULT
-    from fusedet.outputs import claim, unused
 
     catalog = Catalog(data, DataOptions(**data_options))
     if out is None:

@@ -14,6 +14,9 @@ from fusedet.commands._model_options import (
     Size,
     load_for_inference,
 )
+from fusedet.files import unused
+from fusedet.prediction.run import predict
+from fusedet.prediction.sources import open_source
 
 
 @with_data_options
@@ -36,9 +39,6 @@ def command(
     data_options: dict[str, Any],
 ) -> None:
     """Detect objects in a pair of images, two folders, .npy frames, two videos or a data set's split."""
-    from fusedet.deploy.prediction import predict
-    from fusedet.deploy.sources import open_source
-    from fusedet.outputs import unused
 
     model = load_for_inference(run, device, size, conf, nms_iou, max_detections)
     frames = open_source(run, source, thermal, model.modalities, split, data_options)

@@ -7,8 +7,8 @@ import typer
 
 from fusedet.commands._data_options import DataArgument, with_data_options
 from fusedet.nets.fusions import list_fusions
+from fusedet.nets.zoo import list_models
 from fusedet.training.run import train
-from fusedet.zoo import list_models
 
 _model = partial(typer.Option, rich_help_panel="Model", show_default=False)
 _ablation = partial(typer.Option, rich_help_panel="Ablations of the cmee fusion", show_default=False)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusedet.data.classes import ClassMap, class_key, select
-from fusedet.data.config import find_data, find_names, listed_images
-from fusedet.data.discovery import SENSORS, SplitFiles, holds_labels, image_extensions
 from fusedet.data.files import read_lines
+from fusedet.data.find.config import find_data, find_names, listed_images
+from fusedet.data.find.discovery import SENSORS, SplitFiles, holds_labels, image_extensions
+from fusedet.data.find.pairing import Listing, files_in, pairing_fault
 from fusedet.data.labels import FILE_READERS, LABEL_EXTENSIONS, Box, CocoFile, listed_stem
 from fusedet.data.options import DataOptions
-from fusedet.data.pairing import Listing, files_in, pairing_fault
 from fusedet.data.problems import FAULT, Problem, log
 
 

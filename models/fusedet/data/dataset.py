@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from fusedet.data.images import MODALITIES, read_pixels, read_stack, to_image
+from fusedet.data.images import read_pixels, read_stack, to_image
 from fusedet.data.options import DataOptions
 from fusedet.data.problems import Problem
+from fusedet.modalities import modalities_in
 
 Target = dict[str, torch.Tensor]
 
@@ -63,7 +64,7 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Target]]):
     @property
     def modalities(self) -> tuple[str, ...]:
         """The image's channels, in order."""
-        return MODALITIES[: self.frames[0].channels - 2] if self.frames else MODALITIES[:2]
+        return modalities_in(self.frames[0].channels if self.frames else 4)
 
     @property
     def stems(self) -> list[str]:

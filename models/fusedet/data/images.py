@@ -15,8 +15,6 @@ from fusedet.data.files import IMAGE_EXTENSIONS
 from fusedet.data.limits import MAX_PIXELS, check_image_size
 from fusedet.data.thermal import to_unit_range
 
-MODALITIES = ("rgb", "thermal", "event")
-CHANNELS = {"rgb": slice(0, 3), "thermal": slice(3, 4), "event": slice(4, 5)}
 _FORMATS = tuple({name for ending, name in Image.registered_extensions().items() if ending in IMAGE_EXTENSIONS})
 _END_OF_JPEG = b"\xff\xd9"
 

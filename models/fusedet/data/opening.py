@@ -6,7 +6,7 @@ from typing import Any
 
 from fusedet.data.catalog import Catalog
 from fusedet.data.dataset import PairedDataset
-from fusedet.data.discovery import UNSPLIT, split_called
+from fusedet.data.find.discovery import UNSPLIT, split_called
 from fusedet.data.holdout import held_out_stems
 from fusedet.data.index import index_split
 from fusedet.data.options import DataOptions

@@ -8,13 +8,12 @@ from typing import Any
 
 from fusedet.data.catalog import Catalog
 from fusedet.data.dataset import PairedDataset
-from fusedet.data.discovery import split_called
 from fusedet.data.files import read_text
+from fusedet.data.find.discovery import split_called
 from fusedet.data.opening import hold_out, open_split, open_whole, training_split, validation_split
 from fusedet.data.options import DataOptions
 from fusedet.data.problems import log, some_of
-from fusedet.files import write_atomically
-from fusedet.outputs import run_folder
+from fusedet.files import run_folder, write_atomically
 
 RECORD_NAME = "data.json"
 _FORMAT_VERSION = 1

@@ -15,7 +15,7 @@ from fusedet.data.holdout import held_out_stems
 from fusedet.data.index import index_split
 from fusedet.data.opening import training_split, validation_split
 from fusedet.data.problems import FAULT, Problem, by_kind, some_of
-from fusedet.drawing import caption, sheet, side_by_side
+from fusedet.prediction.drawing import caption, sheet, side_by_side
 
 _PLACES_SHOWN = 10
 _ROW_LIMIT = (1280, 640)

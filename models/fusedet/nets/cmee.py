@@ -4,13 +4,13 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from fusedet.config import ModelConfig
-from fusedet.nets.anchor_head import AnchorHead, suppress
-from fusedet.nets.anchor_loss import anchor_loss
-from fusedet.nets.darknet import PAN, darknet_stream
+from fusedet.nets.backbones.darknet import PAN, darknet_stream
+from fusedet.nets.backbones.encoder import Encoder
+from fusedet.nets.backbones.timm_stream import TimmStream
+from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Boxes, Detector, Size
-from fusedet.nets.encoder import Encoder
-from fusedet.nets.timm_stream import TimmStream
+from fusedet.nets.heads.anchor_loss import anchor_loss
+from fusedet.nets.heads.anchors import AnchorHead, suppress
 
 STAGES = (2, 3, 4)
 

@@ -13,11 +13,11 @@ from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
-from fusedet.config import ModelConfig
+from fusedet.nets.backbones.encoder import Encoder
+from fusedet.nets.backbones.mit import HEADS, mit_stream
+from fusedet.nets.backbones.timm_stream import TimmStream
+from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Boxes, Detector, Size
-from fusedet.nets.encoder import Encoder
-from fusedet.nets.mit import HEADS, mit_stream
-from fusedet.nets.timm_stream import TimmStream
 
 STAGES = (1, 2, 3, 4)
 LEVELS = ["0", "1", "2", "3", "pool"]

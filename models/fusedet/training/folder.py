@@ -10,9 +10,9 @@ from filelock import FileLock, Timeout
 
 from fusedet.data.record import RECORD_NAME
 from fusedet.files import write_atomically
+from fusedet.nets.weights import FORMAT_VERSION, WEIGHTS_NAME, read_tensors, save_model, write_tensors
 from fusedet.training.reports import curves_png, log_csv
 from fusedet.training.state import Snapshot, TrainState
-from fusedet.weights import FORMAT_VERSION, WEIGHTS_NAME, read_tensors, save_model, write_tensors
 
 PLAN_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME = "run.json", "checkpoint.safetensors", "log.csv", "curves.png"
 OUTPUT_NAMES = (WEIGHTS_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME, RECORD_NAME)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, AdamW, Optimizer
 
-from fusedet.nets.timm_stream import TimmStream
+from fusedet.nets.backbones.timm_stream import TimmStream
 from fusedet.training.recipes import Recipe
 
 HEAD_PREFIXES = ("head.", "roi_heads.", "rpn.head.cls_logits.", "rpn.head.bbox_pred.")

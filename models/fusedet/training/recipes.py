@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from math import cos, pi
 from typing import Any
 
+from fusedet.nets.zoo import family_of
 from fusedet.training.augment import Augmentation
-from fusedet.zoo import family_of
 
 
 @dataclass(frozen=True)

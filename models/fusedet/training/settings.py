@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fusedet.config import choose
+from fusedet.nets.config import choose
 from fusedet.training.recipes import Recipe, get_recipe
 
 AMP_DTYPES = {"off": None, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -9,16 +9,17 @@ import torch
 from rich.console import Console
 
 import fusedops
-from fusedet.config import MODALITY_CHANNELS, ModelConfig
 from fusedet.data import PairedDataset
+from fusedet.modalities import MODALITIES
+from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
 from fusedet.nets.trimodal import TriModalDetector
+from fusedet.nets.weights import read_weights
+from fusedet.nets.zoo import build_model, model_config
 from fusedet.training.recipes import Recipe
 from fusedet.training.settings import Settings
 from fusedet.training.state import TrainState
 from fusedet.training.transfer import transfer
-from fusedet.weights import read_weights
-from fusedet.zoo import build_model, model_config
 from fusedops.runtime.hardware import why_kernels_cannot_run
 from fusedops.selfcheck import require_correct_kernels
 
@@ -29,7 +30,7 @@ def check_request(name: str | None, options: dict[str, Any], settings: Settings,
     """What can be refused without the data, which may take minutes to index."""
     settings.recipe_for(name or DEFAULT_MODEL)
     if not settings.weights:
-        modalities = options.get("modalities") or tuple(MODALITY_CHANNELS)
+        modalities = options.get("modalities") or MODALITIES
         model_config(name or DEFAULT_MODEL, **options | {"classes": ("any",), "modalities": modalities})
     elif out.resolve() in (
         (weights := Path(settings.weights).resolve()),

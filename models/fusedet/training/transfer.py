@@ -4,8 +4,8 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from torch import Tensor
 
-from fusedet.nets.anchor_head import ANCHORS_PER_CELL
 from fusedet.nets.detector import Detector
+from fusedet.nets.heads.anchors import ANCHORS_PER_CELL
 
 
 def transfer(model: Detector, earlier: Mapping[str, Tensor], earlier_classes: Sequence[str]) -> list[str]:

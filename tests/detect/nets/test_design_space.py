@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 import fusedet
 from fusedet.nets import fusions
-from fusedet.nets.cmee_fusion import CMEEFusion
-from fusedet.zoo import model_config
+from fusedet.nets.fusions.cmee import CMEEFusion
+from fusedet.nets.zoo import model_config
 
 FUSIONS = ["cmee", "mage-bite", "mage", "bite", "cmx", "cssa", "gaff", "add"]
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import fusedet
-from fusedet.nets.anchor_head import ANCHORS, STRIDES, AnchorHead, suppress
-from fusedet.nets.anchor_loss import anchor_loss, fitting_anchors, match
+from fusedet.nets.heads.anchor_loss import anchor_loss, fitting_anchors, match
+from fusedet.nets.heads.anchors import ANCHORS, STRIDES, AnchorHead, suppress
 
 
 @pytest.fixture(params=["cmee-n", "trimodal-b0"])

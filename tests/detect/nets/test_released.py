@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import fusedet
 from fusedet.commands import app
-from fusedet.released import convert, read_released
+from fusedet.nets.released import convert, read_released
 from fusedops.nn import CSSA, GAFF
 
 REFERENCE = Path(__file__).parents[4] / "shared" / "released-trimodal"

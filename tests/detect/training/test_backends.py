@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import fusedet
-from fusedet import parity
-from fusedet.training import setup
-from fusedet.zoo import build_model, family_of
+from fusedet.nets.zoo import build_model, family_of
+from fusedet.training import parity, setup
 
 MSRS = Path(__file__).parents[4] / "shared" / "data" / "msrs"
 

@@ -7,9 +7,9 @@ from PIL import Image
 from typer.testing import CliRunner
 
 import fusedet
-from fusedet import parity
 from fusedet.commands import app
 from fusedet.nets import fusions
+from fusedet.training import parity
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 

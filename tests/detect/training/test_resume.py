@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 import fusedet
 from fusedet.commands import app
+from fusedet.nets.weights import FORMAT_VERSION, read_tensors
 from fusedet.training import folder
 from fusedet.training.state import TrainState
-from fusedet.weights import FORMAT_VERSION, read_tensors
 
 # The command, killed as it is about to put its Nth file in place.
 KILLED_AT_WRITE = """

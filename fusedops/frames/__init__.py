@@ -1,0 +1,1 @@
+"""What the kernels are built on: strips and rows for stencils, tiles for channels x pixels, and sums."""

@@ -1,0 +1,1 @@
+"""Finding a set's files: layouts, YAML, discovery and pairing."""

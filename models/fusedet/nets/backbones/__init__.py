@@ -1,0 +1,1 @@
+"""The sensors' streams, and the encoder that fuses them."""

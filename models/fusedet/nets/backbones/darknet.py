@@ -1,0 +1,99 @@
+"""CSPDarknet and the PAN neck."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import Conv2dNormActivation
+
+from fusedet.nets.backbones.encoder import Stream
+
+
+def conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> nn.Module:
+    return Conv2dNormActivation(inputs, outputs, kernel, stride, activation_layer=nn.SiLU, inplace=None)
+
+
+def stage_widths(width: float) -> list[int]:
+    """The widths at strides 2, 4, 8, 16 and 32."""
+    return [round(64 * width) * 2**level for level in range(5)]
+
+
+def scaled_depth(blocks: int, depth: float) -> int:
+    return max(1, round(blocks * depth))
+
+
+class CSPBlock(nn.Module):
+    """Half of the width goes through a chain of bottlenecks and half goes round it (the C3 block)."""
+
+    def __init__(self, inputs: int, outputs: int, blocks: int, residual: bool = True) -> None:
+        super().__init__()
+        half = outputs // 2
+        self.residual = residual
+        self.enter = conv(inputs, half)
+        self.bypass = conv(inputs, half)
+        self.chain = nn.ModuleList(nn.Sequential(conv(half, half), conv(half, half, 3)) for _ in range(blocks))
+        self.merge = conv(outputs, outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        deep = self.enter(x)
+        for bottleneck in self.chain:
+            deep = deep + bottleneck(deep) if self.residual else bottleneck(deep)
+        return self.merge(torch.cat([deep, self.bypass(x)], dim=1))
+
+
+class PyramidPooling(nn.Module):
+    """Maxima over windows of 1, 5, 9 and 13 cells, each made from the one before (SPPF)."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.reduce = conv(channels, channels // 2)
+        self.merge = conv(2 * channels, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pyramid = [self.reduce(x)]
+        for _ in range(3):
+            pyramid.append(F.max_pool2d(pyramid[-1], 5, stride=1, padding=2))
+        return self.merge(torch.cat(pyramid, dim=1))
+
+
+def darknet_stream(channels: int, width: float, depth: float) -> Stream:
+    """A stream that pauses at strides 8, 16 and 32."""
+    widths = stage_widths(width)
+    down = [
+        [conv(inputs, outputs, 3, 2), CSPBlock(outputs, outputs, scaled_depth(blocks, depth))]
+        for inputs, outputs, blocks in zip(widths, widths[1:], (3, 6, 9, 3))
+    ]
+    stages = [
+        nn.Sequential(conv(channels, widths[0], 6, 2), *down[0], *down[1]),
+        nn.Sequential(*down[2]),
+        nn.Sequential(*down[3], PyramidPooling(widths[4])),
+    ]
+    return Stream(stages, widths[2:])
+
+
+class PAN(nn.Module):
+    """Passes context from stride 32 down to 8, then detail back up."""
+
+    def __init__(self, inputs: list[int], width: float, depth: float) -> None:
+        super().__init__()
+        self.widths = fine, middle, coarse = stage_widths(width)[2:]
+        blocks = scaled_depth(3, depth)
+        self.narrow_32 = conv(inputs[2], middle)
+        self.top_down_16 = CSPBlock(middle + inputs[1], middle, blocks, residual=False)
+        self.narrow_16 = conv(middle, fine)
+        self.top_down_8 = CSPBlock(fine + inputs[0], fine, blocks, residual=False)
+        self.halve_8 = conv(fine, fine, 3, 2)
+        self.bottom_up_16 = CSPBlock(2 * fine, middle, blocks, residual=False)
+        self.halve_16 = conv(middle, middle, 3, 2)
+        self.bottom_up_32 = CSPBlock(2 * middle, coarse, blocks, residual=False)
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        context_32 = self.narrow_32(maps[2])
+        context_16 = self.narrow_16(self.top_down_16(_doubled_beside(context_32, maps[1])))
+        out_8 = self.top_down_8(_doubled_beside(context_16, maps[0]))
+        out_16 = self.bottom_up_16(torch.cat([self.halve_8(out_8), context_16], dim=1))
+        out_32 = self.bottom_up_32(torch.cat([self.halve_16(out_16), context_32], dim=1))
+        return [out_8, out_16, out_32]
+
+
+def _doubled_beside(coarse: Tensor, fine: Tensor) -> Tensor:
+    return torch.cat([F.interpolate(coarse, scale_factor=2.0), fine], dim=1)

@@ -1,0 +1,38 @@
+"""CMEE-Det's fusion: EFEM and MSFFM on each stream, then CMFFM. Each part can be switched off."""
+
+from torch import Tensor, nn
+
+from fusedet.nets.config import ModelConfig
+from fusedops import hybrid_pool_diff_conv
+from fusedops.nn import CMFFM, EFEM, MSFFM
+
+
+class CMEEFusion(nn.Module):
+    def __init__(self, channels: int, heads: int | None, config: ModelConfig) -> None:
+        super().__init__()
+        self.printed_eq3, self.msffm_shortcut = config.printed_eq3, config.msffm_shortcut
+        self.efem = nn.ModuleList(EFEM(channels, config.dense_edge, config.learn_mix) for _ in range(2) if config.efem)
+        self.msffm = nn.ModuleList(MSFFM(channels) for _ in range(2) if config.msffm)
+        self.cmffm = CMFFM(channels, heads, kv_stride=config.kv_stride) if config.cmffm else None
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.printed_eq3:
+            a, b = _enhance_across_modalities(a, b, *self.efem)  # type: ignore[arg-type]
+        elif self.efem:
+            a, b = self.efem[0](a), self.efem[1](b)
+        if self.msffm:
+            # MSFFM averages over 17x17 cells and has no path round that, so alone it loses small objects.
+            context_a, context_b = self.msffm[0](a), self.msffm[1](b)
+            a, b = (a + context_a, b + context_b) if self.msffm_shortcut else (context_a, context_b)
+        return a + b if self.cmffm is None else self.cmffm(a, b)
+
+
+def _enhance_across_modalities(a: Tensor, b: Tensor, efem_a: EFEM, efem_b: EFEM) -> tuple[Tensor, Tensor]:
+    """Eq. 3 as printed: a's edges come from both streams' local means, and b's from both streams' local maxima."""
+    smooth_a, smooth_b = efem_a.smooth(a), efem_b.smooth(b)
+    mix_a, mix_b = efem_a.mix(), efem_b.mix()
+    means_only, maxima_only = mix_a.new_ones(()), mix_a.new_zeros(())
+    # Means are linear, so the streams can be blended before pooling. Maxima are blended after the convolution.
+    edge_a = hybrid_pool_diff_conv(mix_a * smooth_a + (1 - mix_a) * smooth_b, a, means_only, efem_a.edge.weight)
+    from_a, from_b = (hybrid_pool_diff_conv(x, b, maxima_only, efem_b.edge.weight) for x in (smooth_a, smooth_b))
+    return efem_a.enhance(a, edge_a), efem_b.enhance(b, mix_b * from_a + (1 - mix_b) * from_b)

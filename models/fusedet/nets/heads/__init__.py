@@ -1,0 +1,1 @@
+"""From fused maps to losses and boxes."""
