@@ -132,7 +132,7 @@ def test_two_videos(fusedet, run, tmp_path):
 def test_video_frames_are_paired_by_time(tmp_path, caplog, rate, count, partners, told):
     colour = write_video(tmp_path / "a.mkv", [noise(8, 8, 3)] * 6, 30)
     heat = write_video(tmp_path / "b.mkv", [np.full((4, 4), 20 * n, np.uint8) for n in range(count)], rate, "gray")
-    assert [round(float(image[3].mean()) * 255) for image in read_videos(colour, heat)] == [20 * n for n in partners]
+    assert [planes["thermal"].mean() for planes in read_videos(colour, heat)] == [20 * n for n in partners]
     assert len(caplog.records) == bool(told)
     assert told in caplog.text
 

@@ -1,6 +1,6 @@
 """An indexed split, as a PyTorch data set."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from fusedet.data.images import read_pixels, read_stack, to_image
+from fusedet.boxes import Boxes
+from fusedet.data.images import read_pixels, read_stack
 from fusedet.data.options import DataOptions
+from fusedet.data.planes import Planes, to_image, to_plane
 from fusedet.data.problems import Problem
-from fusedet.modalities import modalities_in
-
-Target = dict[str, torch.Tensor]
+from fusedet.modalities import MODALITIES, modalities_in
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,16 +38,25 @@ def _crop(pixels: np.ndarray, border: int) -> np.ndarray:
     return pixels[border:-border, border:-border] if border else pixels
 
 
-def read_frame(frame: Frame, options: DataOptions) -> torch.Tensor:
+def read_planes(frame: Frame, options: DataOptions, modalities: Sequence[str] = MODALITIES) -> Planes:
+    """Decode those of `modalities` that the frame has."""
     if frame.rgb.lower().endswith(".npy"):
-        return read_stack(frame.rgb, bgr=options.bgr)
-    rgb = _crop(read_pixels(frame.rgb, "RGB", mend=frame.truncated), frame.borders[0])
-    thermal = _crop(read_pixels(frame.thermal, "L", mend=frame.truncated), frame.borders[1])
-    return to_image(rgb, thermal, options.thermal_range)
+        return {name: plane for name, plane in read_stack(frame.rgb, bgr=options.bgr).items() if name in modalities}
+    planes = {}
+    if "rgb" in modalities:
+        planes["rgb"] = to_plane(_crop(read_pixels(frame.rgb, "RGB", mend=frame.truncated), frame.borders[0]))
+    if "thermal" in modalities:
+        heat = _crop(read_pixels(frame.thermal, "L", mend=frame.truncated), frame.borders[1])
+        planes["thermal"] = to_plane(heat, options.thermal_range)
+    return planes
+
+
+def read_frame(frame: Frame, options: DataOptions) -> torch.Tensor:
+    return to_image(read_planes(frame, options))
 
 
 @dataclass(eq=False)
-class PairedDataset(Dataset[tuple[torch.Tensor, Target]]):
+class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
     """Items are `(image, {"boxes": xyxy pixels, "labels": from 0})`, in stem order, at the RGB image's size."""
 
     path: Path
@@ -74,7 +83,7 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Target]]):
         wanted = set(stems)
         return replace(self, frames=[frame for frame in self.frames if frame.stem in wanted])
 
-    def target(self, index: int) -> Target:
+    def target(self, index: int) -> Boxes:
         """An item's boxes and labels, without reading its images."""
         objects = torch.tensor(self.frames[index].objects)
         return {"boxes": objects[:, :4].contiguous(), "labels": objects[:, 4].long()}
@@ -82,5 +91,5 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Target]]):
     def __len__(self) -> int:
         return len(self.frames)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, Target]:
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Boxes]:
         return read_frame(self.frames[index], self.options), self.target(index)

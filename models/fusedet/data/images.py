@@ -1,19 +1,18 @@
-"""From image files to the detectors' input: float channels R, G, B, thermal[, event] in [0, 1]."""
+"""Checking and decoding image files."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from fusedet.data.files import IMAGE_EXTENSIONS
 from fusedet.data.limits import MAX_PIXELS, check_image_size
-from fusedet.data.thermal import to_unit_range
+from fusedet.data.planes import Planes
+from fusedet.modalities import CHANNELS, modalities_in
 
 _FORMATS = tuple({name for ending, name in Image.registered_extensions().items() if ending in IMAGE_EXTENSIONS})
 _END_OF_JPEG = b"\xff\xd9"
@@ -79,21 +78,12 @@ def read_pixels(path: str | Path, mode: str, *, mend: bool = False) -> np.ndarra
     with _opened(path, mend=mend) as image:
         if mode == "L" and len(image.getbands()) > 1 and ";16" in str(image.tile) and image.format != "BMP":
             return _deep_colour(path)[..., 1]
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith(("I", "F")):
-            deep = np.array(upright)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            deep = np.asarray(image)
             return deep if mode == "L" else np.stack([deep] * 3, axis=-1)
-        upright.info.pop("transparency", None)
-        return np.array(upright.convert(mode))
-
-
-def to_image(rgb: np.ndarray, thermal: np.ndarray, thermal_range: Sequence[float] | None = None) -> torch.Tensor:
-    """Stack (H, W, 3) colour and (h, w) thermal pixels, the thermal resized to the colour's size."""
-    colour = torch.from_numpy(to_unit_range(rgb)).permute(2, 0, 1)
-    heat = torch.from_numpy(to_unit_range(thermal, thermal_range))[None]
-    if heat.shape[1:] != colour.shape[1:]:
-        heat = F.interpolate(heat[None], colour.shape[1:], mode="bilinear", antialias=True)[0].clamp_(0, 1)
-    return torch.cat([colour, heat])
+        image.info.pop("transparency", None)
+        return np.asarray(image if image.mode == mode else image.convert(mode))
 
 
 def open_stack(path: str | Path) -> np.ndarray:
@@ -108,8 +98,7 @@ def open_stack(path: str | Path) -> np.ndarray:
     return stack
 
 
-def read_stack(path: str | Path, *, bgr: bool = False) -> torch.Tensor:
-    image = torch.from_numpy(np.array(open_stack(path).transpose(2, 0, 1), dtype=np.float32, order="C")).div_(255)
-    if bgr:
-        image[:3] = image[:3].flip(0)
-    return image
+def read_stack(path: str | Path, *, bgr: bool = False) -> Planes:
+    stack = np.array(open_stack(path))
+    planes = {name: stack[..., CHANNELS[name].start : CHANNELS[name].stop] for name in modalities_in(stack.shape[2])}
+    return planes | {"rgb": planes["rgb"][..., ::-1].copy()} if bgr else planes

@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedet.boxes import Boxes, Size
 from fusedet.nets.config import ModelConfig
 
-Boxes = dict[str, Tensor]  # "boxes" as xyxy pixels, "labels" from 0 and, in a prediction, "scores"
-Size = tuple[int, int]  # height, width
 PAD_MULTIPLE = 32
 
 

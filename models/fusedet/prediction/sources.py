@@ -15,6 +15,7 @@ from fusedet.data.find.pairing import Listing, files_in, pairing_fault
 from fusedet.data.images import read_pixels
 from fusedet.data.index import probe_pair
 from fusedet.data.options import DataOptions
+from fusedet.data.planes import to_image
 from fusedet.data.problems import FAULT, Problem, announce, log
 from fusedet.data.record import inherit_options, load_data_record, open_as_trained
 from fusedet.prediction.video import VIDEO_EXTENSIONS, frame_rate, read_videos
@@ -136,7 +137,7 @@ def open_source(
     second = second or first
     options = inherit_options(load_data_record(run), given)
     if kind == "video":
-        images = enumerate(read_videos(first, second, options.thermal_range))
+        images = enumerate(map(to_image, read_videos(first, second, options.thermal_range)))
         shots = (Shot(f"{index:06d}", f"{first.name}#{index}", image) for index, image in images)
         frame_rate(second)  # refuses a broken file before anything is written
         return Source(shots, rate=frame_rate(first))

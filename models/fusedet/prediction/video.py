@@ -8,11 +8,10 @@ from typing import Any
 
 import av
 import numpy as np
-import torch
 from PIL import Image
 
-from fusedet.data.images import to_image
 from fusedet.data.limits import check_image_size
+from fusedet.data.planes import Planes, to_plane
 from fusedet.data.problems import log
 
 VIDEO_EXTENSIONS = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".mts", ".ts"})
@@ -58,7 +57,7 @@ def _pixels(frame: av.VideoFrame, *, grey: bool) -> np.ndarray:
     return np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
 
 
-def read_videos(rgb: Path, thermal: Path, thermal_range: Sequence[float] | None = None) -> Iterator[torch.Tensor]:
+def read_videos(rgb: Path, thermal: Path, thermal_range: Sequence[float] | None = None) -> Iterator[Planes]:
     """Each RGB frame with the thermal frame nearest in time: thermal cameras often run slower. Both start together."""
     rates = frame_rate(rgb), frame_rate(thermal)
     if rates[0] != rates[1]:
@@ -72,7 +71,7 @@ def read_videos(rgb: Path, thermal: Path, thermal_range: Sequence[float] | None 
         if upcoming is None and time - current[0] > 0.9 / rates[1]:
             log.warning("%s ends first: the frames of %s from %d on are left out", thermal, rgb, index)
             return
-        yield to_image(_pixels(colour, grey=False), _pixels(current[1], grey=True), thermal_range)
+        yield {"rgb": _pixels(colour, grey=False), "thermal": to_plane(_pixels(current[1], grey=True), thermal_range)}
     last = max((later for later, _ in heat_frames), default=upcoming[0] if upcoming else 0)
     if last - time > 0.9 / rates[0]:
         log.warning("%s ends first: the rest of %s is left out", rgb, thermal)

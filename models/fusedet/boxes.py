@@ -1,0 +1,60 @@
+"""Boxes: their one type, and all that depends on how many numbers describe one.
+
+A box is a row of x, y points in pixels. A horizontal one has two: its top left and bottom right corners.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Boxes = dict[str, Tensor]
+"""One image's targets or detections: "boxes", "labels" from 0 and, for detections, "scores"."""
+Size = tuple[int, int]  # height, width
+COORDINATES = 4
+
+
+def scaled(boxes: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    """The boxes of an image that goes from one size to another."""
+    if tuple(old) == tuple(new):
+        return boxes
+    x, y = boxes[..., 0::2] * (new[1] / old[1]), boxes[..., 1::2] * (new[0] / old[0])
+    return torch.stack([x, y], dim=-1).flatten(-2)
+
+
+def clipped(boxes: Tensor, size: Sequence[int]) -> Tensor:
+    x, y = boxes[..., 0::2].clamp(0, size[1]), boxes[..., 1::2].clamp(0, size[0])
+    return torch.stack([x, y], dim=-1).flatten(-2)
+
+
+def sides(boxes: Tensor) -> Tensor:
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def centres(boxes: Tensor) -> Tensor:
+    return (boxes[..., :2] + boxes[..., 2:]) / 2
+
+
+def has_area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
+
+
+def ciou_loss(found: Tensor, wanted: Tensor, eps: float = 1e-7) -> Tensor:
+    """1 - complete IoU (Zheng et al., 2020). torchvision's indexes by mask, which waits on the host."""
+    found_sides, wanted_sides = sides(found), sides(wanted)
+    overlap = torch.minimum(found[..., 2:], wanted[..., 2:]) - torch.maximum(found[..., :2], wanted[..., :2])
+    hull = torch.maximum(found[..., 2:], wanted[..., 2:]) - torch.minimum(found[..., :2], wanted[..., :2])
+    shared = _area(overlap.clamp(min=0))
+    miss = 1 - shared / (_area(found_sides) + _area(wanted_sides) - shared + eps)
+    apart = (centres(found) - centres(wanted)).square().sum(-1) / (hull.square().sum(-1) + eps)
+    shape = 4 / math.pi**2 * (_slant(wanted_sides) - _slant(found_sides)).square()
+    return miss + apart + (shape / (miss + shape + eps)).detach() * shape
+
+
+def _area(lengths: Tensor) -> Tensor:
+    return lengths[..., 0] * lengths[..., 1]  # the backward pass of `prod` waits on the host
+
+
+def _slant(lengths: Tensor) -> Tensor:
+    return torch.atan(lengths[..., 0] / lengths[..., 1])
