@@ -85,7 +85,7 @@ class _Runner:
         options: dict[str, Any] = {"dtype": dtype, "enabled": dtype.itemsize == 2, "cache_enabled": False}
         self.autocast = functools.partial(torch.autocast, images.device.type, **options)
         # Only CMEE-Det has a part that never waits on the host.
-        self.capturable = ["network"] if hasattr(detector, "network") else []
+        self.capturable = ["network"] if detector.one_stage else []
         self.weight_bytes = sum(weight.nbytes for weight in self.parameters)
 
     def training_trial(self) -> Trial:
@@ -99,7 +99,7 @@ class _Runner:
     def features(self) -> Groups:
         """The backbone's maps, finest first, which hold all that the variants compute differently."""
         with self.autocast():
-            maps = self.detector.backbone(self.detector.normalise(self.padded))
+            maps = self.detector.backbone(self.padded)
         return [[x.detach()] for x in (maps.values() if isinstance(maps, dict) else maps)]
 
     def step(self) -> list[Tensor]:
@@ -116,7 +116,7 @@ class _Runner:
 
     def network_gradients(self) -> Sequence[Tensor]:
         with self.autocast():
-            levels = self.detector.network(self.padded)
+            levels = self.detector.features(self.padded)
         return torch.autograd.grad(torch.stack([level.square().mean() for level in levels]).sum(), self.parameters)
 
     def predict(self) -> list[Tensor]:
@@ -125,4 +125,4 @@ class _Runner:
 
     def network_outputs(self) -> list[Tensor]:
         with torch.no_grad(), self.autocast():
-            return self.detector.network(self.padded)
+            return self.detector.features(self.padded)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torchvision.ops import batched_nms
 
 Boxes = dict[str, Tensor]
 """One image's targets or detections: "boxes", "labels" from 0 and, for detections, "scores"."""
@@ -38,6 +39,22 @@ def centres(boxes: Tensor) -> Tensor:
 
 def has_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
+
+
+def joined(images: Sequence[Boxes]) -> tuple[Boxes, list[int]]:
+    """Several images' boxes as one, so that one call serves them all, and how many each has."""
+    return {key: torch.cat([each[key] for each in images]) for key in images[0]}, [len(e["labels"]) for e in images]
+
+
+def parted(whole: Boxes, counts: list[int]) -> list[Boxes]:
+    return [dict(zip(whole, parts)) for parts in zip(*(values.split(counts) for values in whole.values()))]
+
+
+def survivors(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float) -> Tensor:
+    """NMS within each group: the indices of the boxes that stay."""
+    # torchvision moves the groups apart, which in float32 would make a result depend on its group's number.
+    wide = torch.float32 if boxes.is_mps else torch.float64
+    return batched_nms(boxes.detach().to(wide), scores.detach().to(wide), groups, iou)
 
 
 def ciou_loss(found: Tensor, wanted: Tensor, eps: float = 1e-7) -> Tensor:

@@ -33,9 +33,9 @@ def make_run(tmp_path_factory, pairs):
                 for predictor in model.head.predictors:
                     predictor.weight.normal_(std=0.1)
                     predictor.bias.zero_()
-                model.network(torch.rand(4, len(model.config.channels), 96, 128))
+                model.features(model.normalise(torch.rand(4, len(model.config.channels), 96, 128)))
                 if "event" not in model.modalities:
-                    model.network(model.prepare([model.pick_channels(i) for i, _ in open_dataset(pairs, "val")])[0])
+                    model.features(model.prepare([model.pick_channels(i) for i, _ in open_dataset(pairs, "val")])[0])
         folder = tmp_path_factory.mktemp("run")
         save_model(model, folder / "weights.safetensors")
         return folder

@@ -12,9 +12,9 @@ import pytest
 import torch
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
-from fusedet import load_model, open_dataset
-from fusedet.export import graph
+from fusedet import create_model, load_model, open_dataset
 from fusedet.export.onnx_file import export_onnx
+from fusedet.nets import cmee
 
 
 def open_session(path):
@@ -116,8 +116,21 @@ def test_a_graph_that_disagrees_is_not_written(make_run, tmp_path, monkeypatch, 
     if fault == "network":
         monkeypatch.setattr(model, "normalise", lambda batch: batch + float(torch.jit.is_tracing()))
     else:
-        suppress = graph._suppress
-        monkeypatch.setattr(graph, "_suppress", lambda *a: (found := suppress(*a)) | {"boxes": found["boxes"] + 1})
+        suppress = cmee.suppress_for_onnx
+        monkeypatch.setattr(cmee, "suppress_for_onnx", lambda boxes, *rest: suppress(boxes + 1, *rest))
     with pytest.raises(ValueError, match="onnxruntime disagrees"):
         export_onnx(model, tmp_path / "model.onnx", (64, 32))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_crowded_frame_loses_no_object_in_pytorch_or_in_the_graph(tmp_path):
+    """206 objects with 30 near-equal candidates each, so that the weakest objects' best rank past 6,000."""
+    corners = torch.cartesian_prod(torch.arange(15.0), torch.arange(15.0))[:206] * 40
+    boxes = torch.cat([corners, corners + 30], dim=1).repeat_interleave(30, dim=0)[None]
+    scores = torch.linspace(0.99, 0.5, boxes.shape[1])[None, :, None]
+    model = create_model("cmee-n", 1, width=1 / 64).eval()
+    model.decode = lambda pixels: (boxes + 0 * pixels.mean(), scores + 0 * pixels.mean())
+    assert len(model([torch.rand(4, 640, 640)])[0]["boxes"]) == 206
+    export_onnx(model, tmp_path / "model.onnx", (640, 640))
+    outputs = open_session(tmp_path / "model.onnx")[0].run(None, {"images": np.zeros((1, 4, 640, 640), np.float32)})
+    assert outputs[3].tolist() == [206]

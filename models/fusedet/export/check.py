@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
+from fusedet.boxes import Boxes
 from fusedet.export.graph import DetectorGraph
-from fusedet.nets.detector import Boxes, Detector
+from fusedet.nets.detector import Detector
 
 TENSOR_TOLERANCE = 1e-3  # of a tensor's largest value
 BOX_TOLERANCE = 0.1  # pixels
@@ -60,11 +61,12 @@ def compare_with_pytorch(onnx_bytes: bytes, graph: DetectorGraph, batches: Seque
     for batch in batches:
         outputs = [torch.from_numpy(array) for array in session.run(None, {"images": batch.numpy()})]
         agreement.frames += len(batch)
-        for actual, expected in zip(outputs[first_probe:], graph(batch)[first_probe:], strict=True):
+        decoded = model.decode(pixels := graph.pixels(batch))
+        for actual, expected in zip(outputs[first_probe:], decoded, strict=True):
             error = (actual - expected).abs().max() / expected.abs().max().clamp_min(1e-6)
             agreement.tensor_error = max(agreement.tensor_error, float(error.nan_to_num(torch.inf, torch.inf)))
         if graph.nms:
-            references = model.detect(graph.pad(batch), [graph.shape[2:]] * len(batch))
+            references = model.detections(decoded, pixels, graph.shape[2:])
             for reference, boxes, scores, labels, count in zip(references, *outputs[:first_probe]):
                 exported = {"boxes": boxes[:count], "scores": scores[:count], "labels": labels[:count]}
                 identical, missing = _compare(reference, exported, model)

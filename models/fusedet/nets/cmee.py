@@ -1,21 +1,29 @@
 """CMEE-Det: CSPDarknet streams, fused at strides 8, 16 and 32, under a PAN neck and an anchor head."""
 
+from collections.abc import Hashable, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
+from fusedet.batch import Batch
+from fusedet.boxes import Boxes, Size
 from fusedet.nets.backbones.darknet import PAN, darknet_stream
 from fusedet.nets.backbones.encoder import Encoder
 from fusedet.nets.backbones.timm_stream import TimmStream
 from fusedet.nets.config import ModelConfig
-from fusedet.nets.detector import Boxes, Detector, Size
+from fusedet.nets.detector import Detector
 from fusedet.nets.heads.anchor_loss import anchor_loss
-from fusedet.nets.heads.anchors import AnchorHead, suppress
+from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, AnchorHead
+from fusedet.nets.heads.nms import suppress, suppress_for_onnx
 
 STAGES = (2, 3, 4)
 
 
 class CMEEDetector(Detector):
+    one_stage = True
+    output_layers = ("head.",)
+
     def __init__(self, config: ModelConfig, width: float, depth: float, pretrained: bool = False) -> None:
         super().__init__(config, score_threshold=0.001, nms_iou=0.6)
         width = config.width or width
@@ -30,19 +38,21 @@ class CMEEDetector(Detector):
     def fusions(self) -> dict[int, nn.Module]:
         return {int(stage): fusion for stage, fusion in self.backbone.fusions.items()}
 
-    def network(self, batch: Tensor) -> list[Tensor]:
-        """The head's raw outputs for a padded batch. It never waits on the host, forward or backward."""
-        return self.head(self.neck(self.backbone(self.normalise(batch))))
+    def output_rows(self, key: str, classes: Sequence[str]) -> list[Hashable]:
+        if not key.startswith("head.predictors."):
+            return []
+        return [(anchor, field) for anchor in range(ANCHORS_PER_CELL) for field in (*range(5), *classes)]
 
-    def decode(self, batch: Tensor) -> tuple[Tensor, Tensor]:
-        """From a padded batch to xyxy boxes (B, N, 4) and scores (B, N, classes) before NMS. Traceable."""
-        return self.head.decode(self.network(batch))
+    def features(self, pixels: Tensor) -> list[Tensor]:
+        return self.head(self.neck(self.backbone(pixels)))
 
-    def losses(self, batch: Tensor, sizes: list[Size], targets: list[Boxes]) -> dict[str, Tensor]:
-        return anchor_loss(self.network(batch), self.head.anchors, targets)
+    def losses(self, features: list[Tensor], batch: Batch) -> dict[str, Tensor]:
+        return anchor_loss(features, self.head.anchors, batch)
 
-    def detect(self, batch: Tensor, sizes: list[Size]) -> list[Boxes]:
-        return [
-            suppress(boxes, scores, size, self.score_threshold, self.nms_iou, self.max_detections)
-            for boxes, scores, size in zip(*self.decode(batch), sizes)
-        ]
+    def decode(self, pixels: Tensor) -> Sequence[Tensor]:
+        """xyxy boxes (B, N, 4) and scores (B, N, classes)."""
+        return self.head.decode(self.features(pixels))
+
+    def detections(self, decoded: Sequence[Tensor], pixels: Tensor, size: Size) -> list[Boxes]:
+        nms = suppress_for_onnx if torch.jit.is_tracing() else suppress
+        return nms(decoded[0], decoded[1], size, self.score_threshold, self.nms_iou, self.max_detections)

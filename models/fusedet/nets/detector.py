@@ -1,20 +1,18 @@
 """What both detectors share: images in at any size, losses or boxes out in each image's own pixels."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedet.boxes import Boxes, Size
+from fusedet.batch import Batch, padded
+from fusedet.boxes import COORDINATES, Boxes, Size, clipped, joined, parted, scaled
 from fusedet.nets.config import ModelConfig
 
-PAD_MULTIPLE = 32
-
-
-def padded(length: int) -> int:
-    return -(-length // PAD_MULTIPLE) * PAD_MULTIPLE
+PIXEL_SLACK = 0.5  # a user's own resizing or noise may overshoot [0, 1] a little
 
 
 def resize(image: Tensor, size: Size, antialias: bool = True) -> Tensor:
@@ -23,24 +21,21 @@ def resize(image: Tensor, size: Size, antialias: bool = True) -> Tensor:
     return F.interpolate(image[None].float(), size, mode="bilinear", antialias=antialias)[0].to(image.dtype)
 
 
-def scale_boxes(boxes: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
-    if tuple(old) == tuple(new):
-        return boxes
-    x, y = boxes[:, 0::2] * (new[1] / old[1]), boxes[:, 1::2] * (new[0] / old[0])
-    return torch.stack([x, y], dim=2).flatten(1)
-
-
 class Detector(nn.Module):
     """`model(images, targets)` gives a dict of losses, and `model.eval()(images)` one dict of boxes per image.
 
     An image is a float tensor in [0, 1] with channels R, G, B, thermal and, if there is one, event. The model
     picks the channels of its own modalities.
 
-    A subclass works on a padded batch, as `prepare` makes it, in `losses` and `detect`.
+    A subclass works on the pixels of a `Batch`: `features` and then `losses`, or `decode` and then `detections`.
     """
 
     mean: Tensor
     std: Tensor
+    one_stage: ClassVar[bool]
+    """No proposals: `losses` has fixed shapes too, and `decode` gives finished boxes and scores."""
+    output_layers: ClassVar[tuple[str, ...]]
+    """How the names of the heads' parameters start."""
 
     def __init__(self, config: ModelConfig, score_threshold: float, nms_iou: float) -> None:
         super().__init__()
@@ -68,11 +63,33 @@ class Detector(nn.Module):
         """Each fused stage's module, for forward hooks. It returns the fused map, or a tuple that starts with it."""
         raise NotImplementedError
 
-    def losses(self, batch: Tensor, sizes: list[Size], targets: list[Boxes]) -> dict[str, Tensor]:
+    def sample_rois(self, per_image: int) -> None:
+        """Set how many proposals an image gives the box head in training, if there is one."""
+
+    def output_rows(self, key: str, classes: Sequence[str]) -> list[Hashable]:
+        """What each row of this tensor of the state dict would predict with these classes; empty for other layers."""
         raise NotImplementedError
 
-    def detect(self, batch: Tensor, sizes: list[Size]) -> list[Boxes]:
+    def features(self, pixels: Tensor) -> list[Tensor]:
+        """All that depends on the pixels alone. Its shapes are fixed, and it never waits on the host."""
         raise NotImplementedError
+
+    def losses(self, features: list[Tensor], batch: Batch) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def decode(self, pixels: Tensor) -> Sequence[Tensor]:
+        """The last tensors before any NMS."""
+        return self.features(pixels)
+
+    def detections(self, decoded: Sequence[Tensor], pixels: Tensor, size: Size) -> list[Boxes]:
+        """For images that all have this size without their padding. Traceable."""
+        raise NotImplementedError
+
+    def compile_features(self, **options: Any) -> None:
+        """Run the backbone and any neck through `torch.compile`."""
+        for name, part in self.named_children():
+            if name in ("backbone", "neck"):
+                part.compile(**options)
 
     def forward(
         self, images: Tensor | Sequence[Tensor], targets: Sequence[Boxes] | None = None
@@ -80,18 +97,13 @@ class Detector(nn.Module):
         if isinstance(images, Tensor) and images.ndim != 4:
             raise ValueError(f"images must be a (B, C, H, W) batch or a list of images, got {tuple(images.shape)}")
         images = [self.pick_channels(image) for image in images]
+        _check_pixels(images)
         if targets is None:
             if self.training:
                 raise ValueError("a model in training mode needs targets; call model.eval() to predict")
             return self._predict(images)
-        if len(targets) != len(images) or not images:
-            raise ValueError(f"need one target for each image, got {len(targets)} for {len(images)} images")
-        batch, sizes = self.prepare(images)
-        scaled = [
-            {"boxes": scale_boxes(t["boxes"].reshape(-1, 4).float(), image.shape[1:], size), "labels": t["labels"]}
-            for t, image, size in zip(targets, images, sizes)
-        ]
-        return self.losses(batch, sizes, scaled)
+        batch = self.batch(images, targets)
+        return self.losses(self.features(batch.pixels), batch)
 
     def pick_channels(self, image: Tensor) -> Tensor:
         """Take the model's own channels from a (C, H, W) image."""
@@ -109,16 +121,30 @@ class Detector(nn.Module):
         return torch.stack([image[channel] for channel in channels])
 
     def prepare(self, images: Sequence[Tensor]) -> tuple[Tensor, list[Size]]:
-        """Scale images of the model's own channels, and pad them below and to the right with `mean`."""
+        """From images of the model's own channels to the pixels and sizes of a `Batch`."""
         sizes = [self.config.scaled_size(image.shape[1], image.shape[2]) for image in images]
         height, width = (padded(max(lengths)) for lengths in zip(*sizes))
-        batch = self.mean.expand(len(images), -1, height, width).clone(memory_format=torch.contiguous_format)
+        pixels = self.mean.expand(len(images), -1, height, width).clone(memory_format=torch.channels_last)
         for index, (image, size) in enumerate(zip(images, sizes)):
-            batch[index, :, : size[0], : size[1]] = resize(image, size, antialias=not self.config.short_side)
-        return batch, sizes
+            pixels[index, :, : size[0], : size[1]] = resize(image, size, antialias=not self.config.short_side)
+        return self.normalise(pixels), sizes
 
-    def normalise(self, batch: Tensor) -> Tensor:
-        return (batch - self.mean) / self.std
+    def normalise(self, images: Tensor) -> Tensor:
+        return (images - self.mean) / self.std
+
+    def batch(self, images: Sequence[Tensor], targets: Sequence[Boxes]) -> Batch:
+        """Images of the model's own channels, and their targets in their own pixels."""
+        if len(targets) != len(images) or not images:
+            raise ValueError(f"need one target for each image, got {len(targets)} for {len(images)} images")
+        labels = torch.cat([target["labels"] for target in targets])
+        if len(unknown := labels[(labels < 0) | (labels >= len(self.classes))]):
+            raise ValueError(f"labels must be from 0 to {len(self.classes) - 1}, got {unknown[0].item()}")
+        pixels, sizes = self.prepare(images)
+        moved = [
+            target | {"boxes": scaled(target["boxes"].reshape(-1, COORDINATES).float(), image.shape[1:], size)}
+            for target, image, size in zip(targets, images, sizes)
+        ]
+        return Batch.of(pixels, moved, sizes)
 
     def _predict(self, images: list[Tensor]) -> list[Boxes]:
         # The fusions pool over the whole map, padding included. Batching only frames of one size keeps an
@@ -126,11 +152,21 @@ class Detector(nn.Module):
         by_size = defaultdict(list)
         for index, image in enumerate(images):
             by_size[image.shape[1], image.shape[2]].append(index)
-        results = {}
-        for (height, width), indices in by_size.items():
-            batch, sizes = self.prepare([images[index] for index in indices])
-            for index, found in zip(indices, self.detect(batch, sizes)):
-                boxes = scale_boxes(found["boxes"].float(), sizes[0], (height, width))
-                boxes = boxes.minimum(boxes.new_tensor([width, height, width, height]))
-                results[index] = {"boxes": boxes, "labels": found["labels"], "scores": found["scores"].float()}
+        results: dict[int, Boxes] = {}
+        for own_size, indices in by_size.items():
+            pixels, (size, *_) = self.prepare([images[index] for index in indices])
+            found, counts = joined(self.detections(self.decode(pixels), pixels, size))
+            boxes = clipped(scaled(found["boxes"].float(), size, own_size), own_size)
+            results.update(zip(indices, parted(found | {"boxes": boxes, "scores": found["scores"].float()}, counts)))
         return [results[index] for index in range(len(images))]
+
+
+def _check_pixels(images: Sequence[Tensor]) -> None:
+    if not images:
+        return
+    extremes = torch.stack([extreme for image in images for extreme in image.detach().aminmax()]).tolist()
+    if outside := [value for value in extremes if not -PIXEL_SLACK <= value <= 1 + PIXEL_SLACK]:
+        raise ValueError(
+            f"pixels must lie in [0, 1], got {outside[0]:g}: divide 8-bit values by 255, and leave normalising to "
+            "the model"
+        )

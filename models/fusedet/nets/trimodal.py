@@ -1,7 +1,7 @@
 """The tri-modal detector: MiT streams, fused at any of four stages, under torchvision's FPN and Faster R-CNN."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,13 @@ from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
+from fusedet.batch import Batch
+from fusedet.boxes import Boxes, Size, has_area, parted
 from fusedet.nets.backbones.encoder import Encoder
 from fusedet.nets.backbones.mit import HEADS, mit_stream
 from fusedet.nets.backbones.timm_stream import TimmStream
 from fusedet.nets.config import ModelConfig
-from fusedet.nets.detector import Boxes, Detector, Size
+from fusedet.nets.detector import Detector
 
 STAGES = (1, 2, 3, 4)
 LEVELS = ["0", "1", "2", "3", "pool"]
@@ -38,6 +40,9 @@ class PyramidBackbone(nn.Module):
 
 
 class TriModalDetector(Detector):
+    one_stage = False
+    output_layers = ("roi_heads.", "rpn.head.cls_logits.", "rpn.head.bbox_pred.")
+
     def __init__(
         self, config: ModelConfig, widths: Sequence[int], depths: Sequence[int], pretrained: bool = False
     ) -> None:
@@ -61,16 +66,23 @@ class TriModalDetector(Detector):
         return {int(stage): fusion for stage, fusion in self.backbone.encoder.fusions.items()}
 
     def sample_rois(self, per_image: int) -> None:
-        """Set how many proposals an image gives the box head in training; torchvision's default is 512."""
         self.roi_heads.fg_bg_sampler.batch_size_per_image = per_image
 
-    def losses(self, batch: Tensor, sizes: list[Size], targets: list[Boxes]) -> dict[str, Tensor]:
+    def output_rows(self, key: str, classes: Sequence[str]) -> list[Hashable]:
+        if not key.startswith("roi_heads.box_predictor."):
+            return []
+        return [(name, part) for name in (None, *classes) for part in range(4 if "bbox_pred" in key else 1)]
+
+    def features(self, pixels: Tensor) -> list[Tensor]:
+        # Anchors take the maps' dtype; see `_undo_autocast`.
+        return [x.to(self.mean.dtype) for x in self.backbone(pixels).values()]
+
+    def losses(self, features: list[Tensor], batch: Batch) -> dict[str, Tensor]:
         if not self.training:
             raise ValueError("Faster R-CNN gives losses only in training mode; call model.train()")
-        targets = [_for_torchvision(target) for target in targets]
-        features = self._features(batch)
-        proposals, rpn = self.rpn(ImageList(batch, sizes), features, targets)
-        _, head = self.roi_heads(features, proposals, sizes, targets)
+        maps, sizes, targets = dict(zip(LEVELS, features)), list(batch.sizes), _for_torchvision(batch)
+        proposals, rpn = self.rpn(ImageList(batch.pixels, sizes), maps, targets)
+        _, head = self.roi_heads(maps, proposals, sizes, targets)
         return {
             "box": head["loss_box_reg"],
             "class": head["loss_classifier"],
@@ -78,18 +90,14 @@ class TriModalDetector(Detector):
             "objectness": rpn["loss_objectness"],
         }
 
-    def detect(self, batch: Tensor, sizes: list[Size]) -> list[Boxes]:
+    def detections(self, decoded: Sequence[Tensor], pixels: Tensor, size: Size) -> list[Boxes]:
         self.roi_heads.score_thresh = self.score_threshold
         self.roi_heads.nms_thresh = self.nms_iou
         self.roi_heads.detections_per_img = self.max_detections
-        features = self._features(batch)
-        proposals, _ = self.rpn(ImageList(batch, sizes), features)
-        detections, _ = self.roi_heads(features, proposals, sizes)
+        maps, sizes = dict(zip(LEVELS, decoded)), [size] * int(pixels.shape[0])
+        proposals, _ = self.rpn(ImageList(pixels, sizes), maps)
+        detections, _ = self.roi_heads(maps, proposals, sizes)
         return [found | {"labels": found["labels"] - 1} for found in detections]
-
-    def _features(self, batch: Tensor) -> dict[str, Tensor]:
-        # Anchors take the maps' dtype; see `_undo_autocast`.
-        return {level: x.to(batch.dtype) for level, x in self.backbone(self.normalise(batch)).items()}
 
 
 def _undo_autocast(layer: Any, inputs: Any, offsets: Tensor) -> Tensor:
@@ -97,7 +105,7 @@ def _undo_autocast(layer: Any, inputs: Any, offsets: Tensor) -> Tensor:
     return offsets.to(layer.weight.dtype)
 
 
-def _for_torchvision(target: Boxes) -> Boxes:
+def _for_torchvision(batch: Batch) -> list[Boxes]:
     """It keeps label 0 for the background, and a box with no area would make its loss infinite."""
-    has_area = (target["boxes"][:, 2:] > target["boxes"][:, :2]).all(dim=1)
-    return {"boxes": target["boxes"][has_area], "labels": target["labels"][has_area].long() + 1}
+    present = batch.mask & has_area(batch.boxes)
+    return parted({"boxes": batch.boxes[present], "labels": batch.labels[present] + 1}, present.sum(1).tolist())

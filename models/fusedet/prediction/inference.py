@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-MAX_DETECTIONS = 300
+from fusedet.boxes import Boxes
 
-Detections = dict[str, torch.Tensor]
+MAX_DETECTIONS = 300
 
 
 @contextmanager
@@ -31,7 +31,7 @@ def detecting(model: nn.Module, **settings: float | None) -> Iterator[None]:
             module.training = training
 
 
-def detect(model: nn.Module, images: Sequence[torch.Tensor]) -> list[Detections]:
+def detect(model: nn.Module, images: Sequence[torch.Tensor]) -> list[Boxes]:
     """Each image's detections, on the CPU."""
     like = next(model.parameters(), torch.empty(0))
     results = model([image.to(like) for image in images])

@@ -11,11 +11,12 @@ from rich.console import Console
 from rich.progress import track
 from torchvision.ops import box_convert
 
+from fusedet.boxes import Boxes
 from fusedet.files import claim, write_atomically
 from fusedet.nets.detector import Detector
 from fusedet.prediction.drawing import heat_map_sheet, side_by_side
 from fusedet.prediction.heat_maps import fusion_heat_maps
-from fusedet.prediction.inference import Detections, detect, detecting
+from fusedet.prediction.inference import detect, detecting
 from fusedet.prediction.sources import Shot, Source
 from fusedet.prediction.video import VideoWriter
 
@@ -31,7 +32,7 @@ class CocoWriter:
         self.images: list[dict[str, Any]] = []
         self.annotations: list[dict[str, Any]] = []
 
-    def add(self, shot: Shot, found: Detections) -> None:
+    def add(self, shot: Shot, found: Boxes) -> None:
         image_id, (_, height, width) = len(self.images) + 1, shot.image.shape
         self.images.append({"id": image_id, "file_name": shot.file_name, "width": width, "height": height})
         boxes = box_convert(found["boxes"].double().round(decimals=2), "xyxy", "xywh").round(decimals=2).tolist()
@@ -53,7 +54,7 @@ class YoloWriter:
         self.paths = [out / "labels", out / "classes.txt"]
         self.classes, self.with_scores = classes, with_scores
 
-    def add(self, shot: Shot, found: Detections) -> None:
+    def add(self, shot: Shot, found: Boxes) -> None:
         _, height, width = shot.image.shape
         boxes = box_convert(found["boxes"], "xyxy", "cxcywh") / found["boxes"].new_tensor([width, height] * 2)
         lines = []
@@ -67,7 +68,7 @@ class YoloWriter:
         write_atomically(self.paths[1], "".join(f"{name}\n" for name in self.classes).encode())
 
 
-def _detect(model: Detector, shot: Shot, heat_map_path: Path | None) -> Detections:
+def _detect(model: Detector, shot: Shot, heat_map_path: Path | None) -> Boxes:
     """Detections in the pixels of the file, border and all."""
     image = F.pad(shot.image, [-shot.border] * 4)
     if heat_map_path:

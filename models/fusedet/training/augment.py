@@ -10,7 +10,8 @@ from torch import Tensor
 from torchvision.ops import box_area
 from torchvision.transforms.v2 import functional as transforms
 
-from fusedet.nets.detector import Boxes, Size, resize, scale_boxes
+from fusedet.boxes import Boxes, Size, scaled
+from fusedet.nets.detector import resize
 
 Sample = tuple[Tensor, Boxes]
 FILL = 0.5
@@ -84,7 +85,7 @@ def _crop(sample: Sample, zoom: float, room: Size, random: Random) -> Sample:
 
     cut = (boxes - torch.tensor([left, top, left, top])).clamp(min=0).minimum(torch.tensor([width, height] * 2))
     visible = box_area(cut) > MIN_VISIBLE * box_area(boxes)
-    target = {"boxes": scale_boxes(cut[visible], (height, width), size), "labels": target["labels"][visible]}
+    target = {"boxes": scaled(cut[visible], (height, width), size), "labels": target["labels"][visible]}
     return resize(image[:, top : top + height, left : left + width], size), target
 
 

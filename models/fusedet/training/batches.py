@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from fusedet.nets.detector import Boxes, Detector, Size, padded
+from fusedet.batch import padded
+from fusedet.boxes import Boxes, Size
+from fusedet.nets.detector import Detector
 from fusedet.training import augment
 from fusedet.training.augment import Sample
 from fusedet.training.processes import Processes

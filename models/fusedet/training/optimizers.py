@@ -4,13 +4,12 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import SGD, AdamW, Optimizer
 
 from fusedet.nets.backbones.timm_stream import TimmStream
+from fusedet.nets.detector import Detector
 from fusedet.training.recipes import Recipe
-
-HEAD_PREFIXES = ("head.", "roi_heads.", "rpn.head.cls_logits.", "rpn.head.bbox_pred.")
 
 
 class Muon(Optimizer):
@@ -55,13 +54,15 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     return x
 
 
-def build_optimizers(model: nn.Module, recipe: Recipe, pretrained: bool, dtype: torch.dtype) -> list[Optimizer]:
+def build_optimizers(model: Detector, recipe: Recipe, pretrained: bool, dtype: torch.dtype) -> list[Optimizer]:
     """Each group's `peak_lr` is what the schedule scales. Biases and norms have no weight decay."""
     timm_weights = {p for stream in model.modules() if isinstance(stream, TimmStream) for p in stream.parameters()}
     members = defaultdict(list)
     for name, weight in model.named_parameters():
         kind, lr = recipe.optimizer, recipe.peak_lr
-        is_hidden_matrix = weight.ndim in (2, 4) and min(weight.shape[:2]) >= 8 and not name.startswith(HEAD_PREFIXES)
+        is_hidden_matrix = (
+            weight.ndim in (2, 4) and min(weight.shape[:2]) >= 8 and not name.startswith(model.output_layers)
+        )
         if kind == "muon" and not is_hidden_matrix:
             kind, lr = "adamw", lr * recipe.adam_lr_ratio
         if pretrained and weight in timm_weights:

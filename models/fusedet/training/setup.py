@@ -13,7 +13,6 @@ from fusedet.data import PairedDataset
 from fusedet.modalities import MODALITIES
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
-from fusedet.nets.trimodal import TriModalDetector
 from fusedet.nets.weights import read_weights
 from fusedet.nets.zoo import build_model, model_config
 from fusedet.training.recipes import Recipe
@@ -73,14 +72,11 @@ def initial_state(
     model = build_model(config, pretrained=settings.pretrained and not resuming)
     if settings.weights and not resuming:
         _start_from(model, Path(settings.weights), console)
-    if isinstance(model, TriModalDetector):
-        model.sample_rois(recipe.rois)
+    model.sample_rois(recipe.rois)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     state = TrainState(model, recipe, settings.amp_dtype(device), settings.pretrained)
-    if settings.compile:  # the parts of fixed shape; losses and proposals vary with the boxes
-        for name, part in model.named_children():
-            if name in ("backbone", "neck"):
-                part.compile()
+    if settings.compile:
+        model.compile_features()
     return state
 
 

@@ -1,9 +1,13 @@
 import pytest
 import torch
+from torchvision.ops import batched_nms, complete_box_iou_loss
 
 import fusedet
-from fusedet.nets.heads.anchor_loss import anchor_loss, fitting_anchors, match
-from fusedet.nets.heads.anchors import ANCHORS, STRIDES, AnchorHead, suppress
+from fusedet.batch import Batch
+from fusedet.boxes import ciou_loss
+from fusedet.nets.heads.anchor_loss import anchor_loss, fitting_anchors, nearest_cells
+from fusedet.nets.heads.anchors import ANCHORS, STRIDES, AnchorHead
+from fusedet.nets.heads.nms import suppress
 
 
 @pytest.fixture(params=["cmee-n", "trimodal-b0"])
@@ -59,6 +63,9 @@ def test_trimodal_frames_keep_their_size():
         (torch.rand(1, 4, 64, 64), "reads rgb, event.*got 4"),
         (torch.rand(5, 64, 64), "batch or a list"),
         (torch.zeros(1, 5, 64, 64, dtype=torch.uint8), "float"),
+        (torch.full((1, 5, 64, 64), 255.0), r"in \[0, 1\], got 255"),
+        (torch.full((1, 5, 64, 64), -2.0), r"in \[0, 1\], got -2"),
+        (torch.full((1, 5, 64, 64), torch.nan), r"in \[0, 1\], got nan"),
     ],
 )
 def test_wrong_images_are_refused(images, message):
@@ -66,18 +73,52 @@ def test_wrong_images_are_refused(images, message):
         fusedet.create_model("cmee-n", 2, modalities="rgb,event", width=1 / 16).eval()(images)
 
 
-def test_the_network_never_reads_a_value_back_to_the_host():
+def test_the_network_and_its_loss_never_read_a_value_back_to_the_host(batch):
+    boxes = Batch.of(torch.empty(2, 4, 64, 96), batch[1], [(64, 96)] * 2)
     with torch.device("meta"):  # which has no values to read
         model = fusedet.create_model("cmee-n", 2)
-        sum(level.sum() for level in model.network(torch.rand(2, 4, 64, 96))).backward()
+    on_meta = Batch(*(x.to("meta") for x in boxes.tensors), boxes.sizes)
+    sum(model.losses(model.features(on_meta.pixels), on_meta).values()).backward()
     assert all(weight.grad is not None for weight in model.parameters())
+
+
+def test_a_label_that_is_no_class_is_refused(model, batch):
+    with pytest.raises(ValueError, match="from 0 to 1, got 2"):
+        model.train()(batch[0], [batch[1][0] | {"labels": torch.tensor([0, 2])}, batch[1][1]])
 
 
 def test_every_box_gets_an_anchor():
     boxes = torch.tensor([[0.0, 0, 1, 1], [0, 0, 1280, 1280], [0, 500, 1280, 502], [1279, 1279, 1280, 1280]])
-    fits = fitting_anchors(boxes, torch.tensor(ANCHORS))
-    matched = [match(boxes, fits[:, level], s, 1280 // s, 1280 // s)[0] for level, s in enumerate(STRIDES)]
-    assert torch.cat(matched).unique().tolist() == [0, 1, 2, 3]
+    _, near, _ = nearest_cells(boxes[:, None, None, None], torch.tensor(STRIDES)[:, None, None, None], 1280, 1280)
+    assert (fitting_anchors(boxes, torch.tensor(ANCHORS))[..., None] & near).flatten(1).any(dim=1).all()
+
+
+def test_ciou_and_its_gradient_are_torchvisions():
+    corners = 50 * torch.rand(2, 200, 2, dtype=torch.float64)
+    found, wanted = torch.cat([corners, corners + 1 + 40 * torch.rand_like(corners)], dim=2).requires_grad_()
+    ours, theirs = ciou_loss(found, wanted), complete_box_iou_loss(found, wanted)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), found) for loss in (ours, theirs)))
+
+
+def test_the_loss_keeps_its_value_whatever_the_padding(batch):
+    generator = torch.Generator().manual_seed(0)
+    levels = [torch.randn(2, 64 // s, 96 // s, 3, 7, generator=generator) for s in STRIDES]
+    tight = Batch.of(torch.empty(2, 4, 64, 96), batch[1], [(64, 96)] * 2)
+    for padded in (tight, tight.with_slots(64)):
+        terms = anchor_loss(levels, torch.tensor(ANCHORS), padded)
+        assert [term.item() for term in terms.values()] == pytest.approx([4.506114, 34.46162, 1.709916], rel=1e-5)
+
+
+@pytest.mark.parametrize(("threshold", "limit"), [(0.0, 300), (0.0, 5000), (0.9, 300), (1.0, 300)])
+def test_batched_nms_is_each_images_own_over_all_candidates(threshold, limit):
+    corners = 60 * torch.rand(3, 2000, 2)
+    boxes = torch.cat([corners, corners + 25 + 10 * torch.rand_like(corners)], dim=2)
+    scores = (torch.randperm(3 * 2000 * 3).view(3, 2000, 3) + 1) / 20_000
+    for found, own, own_scores in zip(suppress(boxes, scores, (100, 100), threshold, 0.4, limit), boxes, scores):
+        anchors, labels = (own_scores > threshold).nonzero().T
+        kept = batched_nms(own[anchors], own_scores[anchors, labels], labels, 0.4)[:limit]
+        assert torch.equal(found["boxes"], own[anchors[kept]]) and torch.equal(found["labels"], labels[kept])
 
 
 def test_outputs_that_minimise_the_loss_decode_to_the_targets():
@@ -87,15 +128,15 @@ def test_outputs_that_minimise_the_loss_decode_to_the_targets():
         {"boxes": torch.tensor([[5.0, 8, 17, 40], [40, 20, 90, 60]]), "labels": torch.tensor([0, 1])},
         {"boxes": torch.tensor([[70.0, 3, 92, 15]]), "labels": torch.tensor([1])},
     ]
+    batch = Batch.of(torch.zeros(2, 4, 64, 96), targets, [(64, 96)] * 2)
     optimizer = torch.optim.Adam(levels, 0.1, betas=(0.8, 0.9))
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)
     for _ in range(200):
         optimizer.zero_grad()
-        sum(anchor_loss(levels, head.anchors, targets).values()).backward()
+        sum(anchor_loss(levels, head.anchors, batch).values()).backward()
         optimizer.step()
         schedule.step()
-    for boxes, scores, target in zip(*head.decode(levels), targets):
-        found = suppress(boxes, scores, (64, 96), 0.5, 0.5, 300)
+    for found, target in zip(suppress(*head.decode(levels), (64, 96), 0.5, 0.5, 300), targets):
         order = found["labels"].argsort()
         assert torch.equal(found["labels"][order], target["labels"])
         torch.testing.assert_close(found["boxes"][order], target["boxes"], atol=0.5, rtol=0)

@@ -71,7 +71,7 @@ def test_the_converted_model_prepares_frames_and_predicts_as_theirs(converted):
     for height, width in [(301, 391), (333, 77)]:
         image = torch.rand(5, height, width)
         expected = theirs.transform([image * 255])[0].tensors
-        assert distance(converted.normalise(converted.prepare([image])[0]), expected.numpy()) < 1e-4
+        assert distance(converted.prepare([image])[0], expected.numpy()) < 1e-4
 
     image = torch.rand(5, 30, 391)
     with torch.no_grad():

@@ -131,7 +131,8 @@ def test_a_stored_run_of_each_format_version_loads_and_resumes(version, tmp_path
     with tarfile.open(Path(__file__).with_name(f"format-{version}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")
     expected = load_file(tmp_path / "expected.safetensors")
-    boxes, scores = fusedet.load_model(tmp_path / "run").decode(expected["batch"])
+    model = fusedet.load_model(tmp_path / "run")
+    boxes, scores = model.decode(model.normalise(expected["batch"]))
     torch.testing.assert_close((boxes, scores), (expected["boxes"], expected["scores"]), rtol=1e-4, atol=1e-4)
 
     options = {"width": 1 / 64, "size": 32, "stages": "4", "epochs": 2, "batch": 2, "device": "cpu"}

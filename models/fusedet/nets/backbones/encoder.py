@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+from fusedet.cuda_streams import side_by_side
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.fusions import build_fusion
 
@@ -51,10 +52,10 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> list[Tensor]:
         # Channels-last is the faster layout for convolutions, and makes a map's tokens a view.
         maps = [_channels_last(x) for x in images.split(self.split, dim=1)]
-        streams = [stream.steps(x) for stream, x in zip(self.streams, maps)]  # type: ignore[operator]
+        streams = side_by_side([stream.steps for stream in self.streams], maps)  # type: ignore[misc, var-annotated]
         outputs: list[Tensor] = []
         for index, stage in enumerate(self.stages):
-            maps = [steps[index](x) for steps, x in zip(streams, maps)]
+            maps = side_by_side([steps[index] for steps in streams], maps)
             if stage not in self.fusions:
                 fused = maps[0] if len(maps) == 1 else sum(maps[1:], maps[0]) / len(maps)
             elif len(maps) == 2:

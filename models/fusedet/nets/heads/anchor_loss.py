@@ -1,12 +1,17 @@
-"""CMEE-Det's loss: BCE on objectness, focal loss on the class and 0.05 · CIoU, for all boxes at once."""
+"""CMEE-Det's loss: BCE on objectness, focal loss on the class and 0.05 · CIoU.
+
+Every (image, box slot, level, anchor, corner) is computed, and a mask picks the matches. So the shapes are fixed, and
+nothing is read from the device or copied to it: even the constants are made there.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torchvision.ops import complete_box_iou_loss, sigmoid_focal_loss
+from torchvision.ops import sigmoid_focal_loss
 
-from fusedet.nets.detector import Boxes
-from fusedet.nets.heads.anchors import STRIDES, decode_boxes
+from fusedet.batch import Batch
+from fusedet.boxes import centres, ciou_loss, has_area, sides
+from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, STRIDES, decode_boxes
 
 # Each term is a sum divided by the number of matches. GAIN gives SGD at the paper's 0.01 steps of a useful size.
 WEIGHTS = {"box": 0.05, "objectness": 0.015, "class": 0.03}
@@ -14,50 +19,52 @@ GAIN = 100.0
 MAX_MISFIT = 3.0  # a box matches the anchors whose width and height are both within this factor of its own
 
 
-def anchor_loss(levels: list[Tensor], anchors: Tensor, targets: list[Boxes]) -> dict[str, Tensor]:
+def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch) -> dict[str, Tensor]:
     """`levels` and `anchors` are those of `AnchorHead`."""
-    boxes, labels = (torch.cat([target[key] for target in targets]) for key in ("boxes", "labels"))
-    counts = torch.tensor([len(target["boxes"]) for target in targets])
-    images = torch.repeat_interleave(counts).to(boxes.device)
-    anchors = anchors.float()
-    fits = fitting_anchors(boxes, anchors)
+    outputs = torch.cat([level.flatten(1, 3) for level in levels], dim=1)
+    anchors, device = anchors.float(), outputs.device
+    strides = torch.stack([torch.full((1, 1, 1), stride, device=device) for stride in STRIDES])
+    present = batch.mask & has_area(batch.boxes)
+    stand_in = torch.arange(batch.boxes.shape[2], device=device)  # any box with an area keeps empty slots finite
+    boxes = torch.where(present[..., None], batch.boxes, stand_in)[:, :, None, None, None]
 
-    terms: dict[str, list[Tensor]] = {name: [] for name in WEIGHTS}
-    matches = 0
-    for index, (level, stride) in enumerate(zip(levels, STRIDES)):
-        _, height, width, per_cell, _ = level.shape
-        box, anchor, cell = match(boxes, fits[:, index], stride, height, width)
-        slots = ((images[box] * height + cell[:, 1]) * width + cell[:, 0]) * per_cell + anchor
-        outputs = level.flatten(0, 3)
-        matched = outputs.index_select(0, slots)
-        misfit = complete_box_iou_loss(decode_boxes(matched[:, :4], cell, anchors[index, anchor], stride), boxes[box])
-        # Objectness learns how well its box fits, so that NMS keeps the best of neighbouring anchors.
-        quality = outputs.new_zeros(len(outputs)).scatter_reduce_(0, slots, 1 - misfit.detach(), "amax")
-        one_hot = F.one_hot(labels[box].long(), matched.shape[1] - 5).float()
-        terms["box"].append(misfit.sum())
-        terms["objectness"].append(F.binary_cross_entropy_with_logits(outputs[:, 4], quality, reduction="sum"))
-        terms["class"].append(sigmoid_focal_loss(matched[:, 5:], one_hot, alpha=-1, reduction="sum"))
-        matches += len(box)
+    cells, near, places = nearest_cells(boxes, strides, *batch.pixels.shape[2:])
+    mask = present[:, :, None, None, None] & fitting_anchors(boxes[:, :, 0, 0, 0], anchors)[..., None] & near
+    places = (places * mask).flatten(1)
+    matched = outputs.gather(1, places[..., None].expand(-1, -1, outputs.shape[2])).view(*mask.shape, -1)
+    misfit = ciou_loss(decode_boxes(matched[..., :4], cells, anchors[:, :, None], strides), boxes)
+    # Objectness learns how well its box fits, so that NMS keeps the best of neighbouring anchors.
+    fit = ((1 - misfit.detach()) * mask).flatten(1)
+    quality = torch.zeros_like(outputs[..., 4]).scatter_reduce_(1, places, fit, "amax")
+    logits = matched[..., 5:]
+    one_hot = (batch.labels[:, :, None, None, None, None] == torch.arange(logits.shape[-1], device=device)).float()
+    terms = {
+        "box": (misfit * mask).sum(),
+        "objectness": F.binary_cross_entropy_with_logits(outputs[..., 4], quality, reduction="sum"),
+        "class": (sigmoid_focal_loss(logits, one_hot.expand_as(logits), alpha=-1).sum(-1) * mask).sum(),
+    }
     # The floor keeps a batch of background frames from weighing more than one with objects.
-    scale = GAIN / max(matches, 8 * len(targets))
-    return {name: torch.stack(terms[name]).sum() * (weight * scale) for name, weight in WEIGHTS.items()}
+    scale = GAIN / mask.sum().clamp(min=8 * len(outputs))
+    return {name: terms[name] * weight * scale for name, weight in WEIGHTS.items()}
 
 
 def fitting_anchors(boxes: Tensor, anchors: Tensor) -> Tensor:
-    """A (box, level, anchor) mask. However small, large or thin a box is, its nearest anchor fits."""
-    sizes = (boxes[:, 2:] - boxes[:, :2])[:, None, None]
+    """A (..., level, anchor) mask. However small, large or thin a box is, its nearest anchor fits."""
+    sizes = sides(boxes)[..., None, None, :]
     misfit = torch.maximum(sizes / anchors, anchors / sizes).amax(dim=-1)
-    return (misfit <= misfit.amin(dim=(1, 2), keepdim=True).clamp(min=MAX_MISFIT)) & (sizes > 0).all(dim=-1)
+    return misfit <= misfit.amin(dim=(-2, -1), keepdim=True).clamp(min=MAX_MISFIT)
 
 
-def match(boxes: Tensor, fits: Tensor, stride: int, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Pair each box with its fitting anchors, in the cells whose centres are within one stride of its own.
+def nearest_cells(boxes: Tensor, strides: Tensor, height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The four cells around each box's centre, over the axes (..., level, anchor, corner).
 
-    Returns each match's box index, anchor index and cell as (column, row).
+    Returns each as (column, row), whether its centre is within one stride of the box's, and its anchors' places among
+    all the outputs of an image of this size.
     """
-    centres = (boxes[:, None, :2] + boxes[:, None, 2:]) / (2 * stride) - 0.5
-    cells = centres.floor() + boxes.new_tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
-    inside = ((cells >= 0) & (cells < boxes.new_tensor([width, height]))).all(dim=-1)
-    near = inside & ((cells - centres).norm(dim=-1) < 1)
-    box, anchor, corner = (fits[:, :, None] & near[:, None, :]).nonzero(as_tuple=True)
-    return box, anchor, cells[box, corner].long()
+    corner, anchor = (torch.arange(count, device=boxes.device) for count in (4, ANCHORS_PER_CELL))
+    middles = centres(boxes) / strides - 0.5
+    cells = middles.floor() + torch.stack([corner // 2, corner % 2], dim=1)
+    (column, row), columns, rows = cells.long().unbind(-1), width // strides[..., 0], height // strides[..., 0]
+    near = (cells >= 0).all(-1) & (column < columns) & (row < rows) & ((cells - middles).norm(dim=-1) < 1)
+    first = (rows * columns).cumsum(0) - rows * columns
+    return cells, near, (first + row * columns + column) * ANCHORS_PER_CELL + anchor[:, None]

@@ -1,19 +1,15 @@
-"""The anchor head: three boxes a cell at strides 8, 16 and 32, their decoding, and NMS."""
+"""The anchor head: three boxes a cell at strides 8, 16 and 32, and their decoding."""
 
 import math
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import batched_nms, clip_boxes_to_image
-
-from fusedet.nets.detector import Boxes, Size
 
 STRIDES = (8, 16, 32)
 # (width, height) in pixels: a tall, a square and a wide anchor at each stride.
 ANCHORS = [[(side * stretch, side / stretch) for stretch in (0.67, 1.0, 1.5)] for side in (20, 56, 160)]
 ANCHORS_PER_CELL = 3
 MAX_LOG_SCALE = 3.0  # a box is within e^3 of its anchor's size, which also keeps it finite in float16
-NMS_CANDIDATES = 3000
 
 
 class AnchorHead(nn.Module):
@@ -48,19 +44,8 @@ class AnchorHead(nn.Module):
         return torch.cat(boxes, dim=1), torch.cat(scores, dim=1)
 
 
-def decode_boxes(offsets: Tensor, cells: Tensor, anchors: Tensor, stride: int) -> Tensor:
+def decode_boxes(offsets: Tensor, cells: Tensor, anchors: Tensor, stride: Tensor | int) -> Tensor:
     """Turn (..., 4) offsets from an anchor in the cell (column, row) into xyxy pixels."""
     centre = (offsets[..., :2] + cells + 0.5) * stride
     half = anchors / 2 * torch.exp(MAX_LOG_SCALE * torch.tanh(offsets[..., 2:] / MAX_LOG_SCALE))
     return torch.cat([centre - half, centre + half], dim=-1)
-
-
-def suppress(boxes: Tensor, scores: Tensor, size: Size, score_threshold: float, nms_iou: float, limit: int) -> Boxes:
-    """Per-class NMS over one image's decoded anchors, best first."""
-    num_classes = scores.shape[1]
-    scores, flat = scores.flatten().topk(min(max(NMS_CANDIDATES, limit), scores.numel()))
-    boxes, labels = clip_boxes_to_image(boxes[flat // num_classes], size), flat % num_classes
-    wanted = (scores > score_threshold) & (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
-    boxes, labels, scores = boxes[wanted], labels[wanted], scores[wanted]
-    kept = batched_nms(boxes, scores, labels, nms_iou)[:limit]
-    return {"boxes": boxes[kept], "labels": labels[kept], "scores": scores[kept]}
