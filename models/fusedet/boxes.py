@@ -5,7 +5,9 @@ A box is a row of x, y points in pixels. A horizontal one has two: its top left 
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.ops import batched_nms
@@ -14,6 +16,7 @@ Boxes = dict[str, Tensor]
 """One image's targets or detections: "boxes", "labels" from 0 and, for detections, "scores"."""
 Size = tuple[int, int]  # height, width
 COORDINATES = 4
+Array = TypeVar("Array", Tensor, np.ndarray)
 
 
 def scaled(boxes: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
@@ -29,16 +32,28 @@ def clipped(boxes: Tensor, size: Sequence[int]) -> Tensor:
     return torch.stack([x, y], dim=-1).flatten(-2)
 
 
-def sides(boxes: Tensor) -> Tensor:
+def sides(boxes: Array) -> Array:
     return boxes[..., 2:] - boxes[..., :2]
 
 
-def centres(boxes: Tensor) -> Tensor:
+def centres(boxes: Array) -> Array:
     return (boxes[..., :2] + boxes[..., 2:]) / 2
 
 
 def has_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
+
+
+def mapped(boxes: np.ndarray, matrices: np.ndarray) -> np.ndarray:
+    """On the host: each box under its own (2, 3) affine map, as the box that encloses its corners."""
+    corners = boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]] @ matrices[:, :, :2].swapaxes(1, 2) + matrices[:, None, :, 2]
+    return np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
+
+
+def cropped(boxes: np.ndarray, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """On the host: each box's part within its own left, top, right and bottom, and that part's share of its area."""
+    part = boxes.clip(np.tile(windows[:, :2], 2), np.tile(windows[:, 2:], 2))
+    return part, _area(sides(part)) / _area(sides(boxes))
 
 
 def joined(images: Sequence[Boxes]) -> tuple[Boxes, list[int]]:
@@ -69,7 +84,7 @@ def ciou_loss(found: Tensor, wanted: Tensor, eps: float = 1e-7) -> Tensor:
     return miss + apart + (shape / (miss + shape + eps)).detach() * shape
 
 
-def _area(lengths: Tensor) -> Tensor:
+def _area(lengths: Array) -> Array:
     return lengths[..., 0] * lengths[..., 1]  # the backward pass of `prod` waits on the host
 
 

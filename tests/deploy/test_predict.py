@@ -1,5 +1,11 @@
+import itertools
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
+import time
 
 import av
 import numpy as np
@@ -10,6 +16,7 @@ from torchvision.ops import box_convert
 
 from fusedet import load_model, open_dataset
 from fusedet.data import open_splits, save_data_record
+from fusedet.prediction import sources
 from fusedet.prediction.heat_maps import fusion_heat_maps
 from fusedet.prediction.video import read_videos
 from tests.data.builders import noise, write
@@ -148,3 +155,65 @@ def test_heat_maps_lie_over_the_unpadded_image(run):
     heat = fusion_heat_maps(model, torch.rand(4, 80, 120))["stride 8, fused"]
     assert heat.shape == (80, 120)
     assert (heat == 1).nonzero().float().mean(dim=0).tolist() == [8 * 8 + 3.5, 3 * 8 + 3.5]
+
+
+@pytest.mark.parametrize(("name", "workers"), [("SIGTERM", 1), ("SIGHUP", 0)])
+def test_a_stopped_prediction_keeps_its_results(name, workers, make_run, tmp_path):
+    if workers:
+        inputs = [tmp_path / "rgb", tmp_path / "ir"]
+        for folder, index in itertools.product(inputs, range(400)):
+            write(folder / f"{index}.png", noise(32, 32, 3))
+    else:
+        inputs = [write_video(tmp_path / name, [noise(32, 32, 3)] * 400, 25) for name in ("a.mkv", "b.mkv")]
+    out, run = tmp_path / "out", make_run("cmee-n", size=32, width=1 / 16)
+    command = [sys.executable, "-m", "fusedet", "predict", run, *inputs, "--out", out, "--workers", workers, *FEW]
+    process = subprocess.Popen(list(map(str, command)), start_new_session=True)
+    while process.poll() is None and len(list(out.glob("pictures/*.jpg"))) < 10:
+        time.sleep(0.01)
+    os.killpg(process.pid, getattr(signal, name))
+    assert process.wait() == 128 + getattr(signal, name)
+    assert 10 <= len(json.loads((out / "predictions.json").read_text())["images"]) < 400
+    if not workers:
+        with av.open(str(out / "side_by_side.mp4")) as written:
+            assert len(list(written.decode(video=0))) >= 8
+
+
+def test_frames_before_a_break_in_a_video_are_kept(fusedet, run, tmp_path, monkeypatch):
+    def broken(*_, **__):
+        yield from [{"rgb": noise(32, 32, 3), "thermal": noise(32, 32, 1)}] * 3
+        raise ValueError("corrupt video")
+
+    monkeypatch.setattr(sources, "read_videos", broken)
+    videos = [write_video(tmp_path / name, [noise(32, 32, 3)], 25) for name in ("a.mkv", "b.mkv")]
+    with pytest.raises(ValueError, match="corrupt video"):
+        fusedet("predict", run, *videos, "--out", tmp_path, *FEW)
+    assert len(json.loads((tmp_path / "predictions.json").read_text())["images"]) == 3
+
+
+def test_a_full_disk_leaves_no_half_label_file(make_run, pairs, tmp_path):
+    limited = "import resource; from fusedet.commands import main; resource.setrlimit(resource.RLIMIT_FSIZE, (99, 99))"
+    arguments = ["predict", make_run("cmee-n", size=32, width=1 / 16), pairs, "--out", tmp_path, "--format=yolo"]
+    done = subprocess.run([sys.executable, "-c", f"{limited}; main()", *map(str, arguments)], capture_output=True)
+    assert done.returncode == 1 and b"frame_00004.txt" in done.stderr
+    assert not list((tmp_path / "labels").iterdir())
+
+
+HOLD = """
+import sys
+from pathlib import Path
+from fusedet.files import chosen_or_unused, claim
+with chosen_or_unused(None, Path("predictions")), claim([Path("mine/predictions.json"), Path("a.onnx")], False):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_two_commands_at_once_never_write_the_same_file(fusedet, run, pairs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with subprocess.Popen([sys.executable, "-c", HOLD], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
+        other.stdout.readline()
+        assert "saved in predictions-2" in fusedet("predict", run, pairs, "--no-pictures")
+        for arguments in (("predict", run, pairs, "--out", "mine"), ("export", run, "--out", "a.onnx")):
+            with pytest.raises(FileExistsError, match="another command is writing"):
+                fusedet(*arguments, "--overwrite")
+    assert not list(tmp_path.rglob("*.lock"))

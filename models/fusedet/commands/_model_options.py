@@ -4,9 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 
+from fusedet.devices import usable_device
 from fusedet.nets.detector import Detector
 from fusedet.nets.weights import load_model
 
@@ -19,6 +19,8 @@ NmsIou = Annotated[
 MaxDetections = Annotated[int, typer.Option(min=1, help="The most detections in one image.")]
 Size = Annotated[int | None, typer.Option(help="Scale the long side to this. By default as in training.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:1, mps ... By default a CUDA GPU if there is one.")]
+Workers = Annotated[int | None, typer.Option(min=0, help="Decoding processes. By default as the cores allow.")]
+Images = Annotated[int, typer.Option(min=1, help="Images a step, or fewer if they are very large.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Write over earlier results at --out.")]
 
 
@@ -26,12 +28,7 @@ def load_for_inference(
     run: Path, device: str | None, size: int | None, conf: float, nms_iou: float | None, max_detections: int
 ) -> Detector:
 
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"can't use the device {device!r}: {str(error).splitlines()[0]}") from None
-    model = load_model(run, device)
+    model = load_model(run, usable_device(device))
     if size is not None:
         model.config = replace(model.config, size=size, short_side=None)
     model.score_threshold, model.max_detections = conf, max_detections

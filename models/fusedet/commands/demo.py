@@ -7,7 +7,7 @@ import typer
 
 from fusedet.data import open_dataset, synthetic
 from fusedet.evaluation import evaluate
-from fusedet.files import check_unused, unused
+from fusedet.files import check_unused, chosen_or_unused
 from fusedet.nets.weights import load_model
 from fusedet.nets.zoo import family_of
 from fusedet.prediction import drawing
@@ -30,8 +30,9 @@ def command(
 ) -> None:
     """Generate a small day-and-night set, train on it, draw the detections, and check the kernels."""
     family = family_of(model)
-    out = out or unused(Path("runs/demo"))
-    check_unused(out, overwrite)
+    with chosen_or_unused(out, Path("runs/demo")) as out:
+        check_unused(out, overwrite)
+        out.mkdir(parents=True, exist_ok=True)
     data = synthetic.generate(out / "data", size=SIZE, event=family == "trimodal", seed=seed)
     print(f"generated {data}: RGB is dark at night, and by day thermal misses about half of the objects")
 
@@ -46,7 +47,7 @@ def command(
     with detecting(detector, score_threshold=0.4):
         found = detect(detector, images)
     pictures = [drawing.side_by_side(image, boxes, detector.classes) for image, boxes in zip(images, found)]
-    drawing.sheet(pictures).save(out / "detections.png")
+    drawing.save_picture(drawing.sheet(pictures), out / "detections.png")
     print(f"saved {out / 'detections.png'}")
     _check_kernels(model)
 

@@ -9,16 +9,20 @@ from fusedet.commands._data_options import DataArgument, with_data_options
 from fusedet.commands._model_options import (
     Conf,
     Device,
+    Images,
     MaxDetections,
     NmsIou,
     Overwrite,
     RunArgument,
     Size,
+    Workers,
     load_for_inference,
 )
 from fusedet.data.record import open_as_trained, warn_if_trained_on
-from fusedet.evaluation import evaluate, report
-from fusedet.files import claim, run_folder, unused
+from fusedet.evaluation import evaluate, report, require_boxes
+from fusedet.files import chosen_or_unused, claim, run_folder
+from fusedet.stopwatch import phase
+from fusedet.training.folder import SCORE_NAMES
 
 
 @with_data_options
@@ -33,8 +37,8 @@ def command(
     stems: Annotated[str | None, typer.Option(help="Score only the stems that fit a pattern, such as '*N'.")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder or a .json file. By default RUN/eval-SPLIT.")] = None,
     size: Size = None,
-    batch: Annotated[int, typer.Option(min=1, help="Images a step.")] = 8,
-    workers: Annotated[int, typer.Option(min=0, help="Processes that read images.")] = 0,
+    batch: Images = 8,
+    workers: Workers = None,
     device: Device = None,
     overwrite: Overwrite = False,
     *,
@@ -50,24 +54,8 @@ def command(
         if not dataset.frames:
             raise ValueError(f"no stem fits {stems!r}; they look like {example!r}")
     warn_if_trained_on(run, dataset)
+    require_boxes(dataset)
     shown_split = split if dataset.held_out else dataset.split
-    out = out or unused(run_folder(run) / f"eval-{shown_split}")
-    if out.suffix.lower() == ".json":
-        json_path, curves_path = out, out.with_suffix(".png")
-    else:
-        json_path, curves_path = out / "scores.json", out / "pr_curves.png"
-    claim([json_path, curves_path], overwrite)
-
-    scores = evaluate(
-        model,
-        dataset,
-        batch_size=batch,
-        workers=workers,
-        score_threshold=conf,
-        max_detections=max_detections,
-        blank=blank,
-        progress=True,
-    )
     settings = {
         "run": str(run.resolve()),
         "model": model.config.name,
@@ -82,7 +70,16 @@ def command(
         "blank": blank,
         "data_options": asdict(dataset.options),
     }
-    report.print_table(scores, model.classes, settings)
-    report.save_json(json_path, scores, settings)
-    report.save_pr_curves(curves_path, scores)
+    with chosen_or_unused(out, run_folder(run) / f"eval-{shown_split}") as out:
+        if out.suffix.lower() == ".json":
+            json_path, curves_path = out, out.with_suffix(".png")
+        else:
+            json_path, curves_path = (out / name for name in SCORE_NAMES)
+        with claim([json_path, curves_path], overwrite):
+            options = {"score_threshold": conf, "max_detections": max_detections, "blank": blank, "progress": True}
+            scores = evaluate(model, dataset, batch_size=batch, workers=workers, **options)
+            report.print_table(scores, model.classes, settings)
+            with phase("saving"):
+                report.save_json(json_path, scores, settings)
+                report.save_pr_curves(curves_path, scores)
     print(f"saved {json_path} and {curves_path}")

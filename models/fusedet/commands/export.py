@@ -16,7 +16,8 @@ from fusedet.commands._model_options import (
     load_for_inference,
 )
 from fusedet.data.record import load_data_record, open_as_trained
-from fusedet.files import claim, run_folder, unused
+from fusedet.files import claimed_file, run_folder
+from fusedet.training.folder import EXPORT_NAME
 
 _SAMPLES = 3
 
@@ -64,15 +65,11 @@ def command(
 
     model = load_for_inference(run, "cpu", size, conf, nms_iou, max_detections)
     width, height = _frame_size(frame, load_data_record(run).get("frame_size"), model.size)
-    if out is None:
-        out = unused(run_folder(run) / "model.onnx")
-    elif out.is_dir() or not out.suffix:
-        out = out / "model.onnx"
-    elif out.suffix.lower() != ".onnx":
+    if out is not None and not out.is_dir() and out.suffix.lower() not in ("", ".onnx"):
         raise ValueError(f"--out must be a .onnx file or a folder, got {out}")
-    claim([out], overwrite)
-    samples = _sample_images(run, data, data_options) if data else []
-    agreement = export_onnx(model, out, (width, height), nms=nms, batch=batch, opset=opset, samples=samples)
+    with claimed_file(out, run_folder(run) / EXPORT_NAME, [".onnx"], overwrite) as out:
+        samples = _sample_images(run, data, data_options) if data else []
+        agreement = export_onnx(model, out, (width, height), nms=nms, batch=batch, opset=opset, samples=samples)
 
     shape = (batch, len(model.config.channels), *model.config.scaled_size(height, width))
     print(f"saved {out}: opset {opset}, input `images` {shape}, for {width}x{height} frames")

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +10,8 @@ from fusedet.data import report
 from fusedet.data.catalog import Catalog
 from fusedet.data.options import DataOptions
 from fusedet.data.problems import FAULT
-from fusedet.files import claim, unused
+from fusedet.files import claimed_file
+from fusedet.prediction.drawing import save_picture
 
 
 @with_data_options
@@ -25,16 +27,13 @@ def command(
     """Show how a data set is read: its layout, counts and problems, and a sheet of pairs with their boxes."""
 
     catalog = Catalog(data, DataOptions(**data_options))
-    if out is None:
-        out = unused(Path("inspect.jpg"))
-    elif out.suffix.lower() not in (".jpg", ".jpeg", ".png"):
-        out = out / "inspect.jpg"
-    claim([out] if pairs else [], overwrite)
-    datasets, problems = report.index_all(catalog)
-    report.print_summary(catalog, datasets)
-    report.print_problems(problems, every)
-    if pairs and any(datasets):
-        report.sample_sheet(datasets, pairs).save(out, quality=90)
-        print(f"sheet: {out}")
+    sheet_file = claimed_file(out, Path("inspect.jpg"), (".jpg", ".jpeg", ".png"), overwrite)
+    with sheet_file if pairs else nullcontext() as out:
+        datasets, problems = report.index_all(catalog)
+        report.print_summary(catalog, datasets)
+        report.print_problems(problems, every)
+        if out and any(datasets):
+            save_picture(report.sample_sheet(datasets, pairs), out)
+            print(f"sheet: {out}")
     if any(problem.kind == FAULT for problem in problems) and not catalog.options.skip_bad:
         raise ValueError("the faults above would stop a run; mend them, or leave those pairs out with --skip-bad")

@@ -7,14 +7,16 @@ from fusedet.commands._data_options import with_data_options
 from fusedet.commands._model_options import (
     Conf,
     Device,
+    Images,
     MaxDetections,
     NmsIou,
     Overwrite,
     RunArgument,
     Size,
+    Workers,
     load_for_inference,
 )
-from fusedet.files import unused
+from fusedet.files import chosen_or_unused
 from fusedet.prediction.run import predict
 from fusedet.prediction.sources import open_source
 
@@ -33,6 +35,8 @@ def command(
     heat_maps: Annotated[bool, typer.Option("--heat-maps", help="Also show what the detections rest on.")] = False,
     split: Annotated[str, typer.Option(help="The split, where the source is a data set.")] = "val",
     size: Size = None,
+    batch: Images = 8,
+    workers: Workers = None,
     device: Device = None,
     overwrite: Overwrite = False,
     *,
@@ -42,8 +46,7 @@ def command(
 
     model = load_for_inference(run, device, size, conf, nms_iou, max_detections)
     frames = open_source(run, source, thermal, model.modalities, split, data_options)
-    out = out or unused(Path("predictions"))
-    count, detections = predict(
-        model, frames, out, label_format=label_format, pictures=pictures, heat_maps=heat_maps, overwrite=overwrite
-    )
+    options: dict[str, Any] = {"label_format": label_format, "pictures": pictures, "heat_maps": heat_maps}
+    with chosen_or_unused(out, Path("predictions")) as out:
+        count, detections = predict(model, frames, out, overwrite=overwrite, batch=batch, workers=workers, **options)
     print(f"{detections} detections scoring over {conf:g} in {count} frames; saved in {out}")

@@ -56,7 +56,8 @@ def command(
     backend: Annotated[str | None, _machine(help="The ops' backend: auto, triton or torch.")] = None,
     amp: Annotated[str, _machine(help="bf16, fp16, off, or auto: 16 bits on a GPU and off elsewhere.")] = "auto",
     compile: Annotated[bool, _machine("--compile", help="Run the network through torch.compile.")] = False,
-    workers: Annotated[int | None, _machine(help="Loader processes. By default 4, or none on a CPU.")] = None,
+    capture: Annotated[bool, _machine(help="On a GPU, replay the step as a CUDA graph.")] = True,
+    workers: Annotated[int | None, _machine(help="Decoding processes. By default as the cores allow.")] = None,
     *,
     data_options: dict[str, Any],
 ) -> None:

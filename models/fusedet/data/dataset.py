@@ -88,6 +88,10 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
         objects = torch.tensor(self.frames[index].objects)
         return {"boxes": objects[:, :4].contiguous(), "labels": objects[:, 4].long()}
 
+    def planes(self, index: int, modalities: Sequence[str] = MODALITIES) -> Planes:
+        """An item's pixels as they are decoded."""
+        return read_planes(self.frames[index], self.options, modalities)
+
     def __len__(self) -> int:
         return len(self.frames)
 

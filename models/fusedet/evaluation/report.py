@@ -1,5 +1,6 @@
 """Scores as a table, JSON and precision-recall curves."""
 
+import io
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fusedet.data.classes import class_key
-from fusedet.evaluation import RECALLS, ClassScores, Scores
+from fusedet.evaluation.coco import RECALLS, ClassScores, Scores
 from fusedet.files import write_atomically
 
 _LEGEND_LIMIT = 20
@@ -62,4 +63,6 @@ def save_pr_curves(path: Path, scores: Scores) -> None:
         legend = figure.legend(lines[first:], [" " + name for name in names[first:]], loc="outside right upper")
         for text in legend.get_texts():
             text.set_parse_math(False)
-    figure.savefig(path, dpi=130)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=130)
+    write_atomically(path, picture.getvalue())

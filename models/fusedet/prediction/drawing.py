@@ -1,13 +1,16 @@
 """Pictures of frames with their boxes, one panel a modality."""
 
+import io
 from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 
 import torch
 from matplotlib import colormaps, font_manager
 from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.v2.functional import to_pil_image
 
+from fusedet.files import write_atomically
 from fusedet.modalities import CHANNELS, modalities_in
 
 _SMALLEST_PANEL = 320
@@ -61,6 +64,13 @@ def sheet(pictures: Sequence[Image.Image], columns: int = 2) -> Image.Image:
     for index, picture in enumerate(pictures):
         grid.paste(picture, (index % columns * width, index // columns * height))
     return grid
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    """In the format that the name ends with."""
+    content = io.BytesIO()
+    picture.save(content, Image.registered_extensions()[path.suffix.lower()], quality=90)
+    write_atomically(path, content.getvalue(), durably=False)
 
 
 def caption(picture: Image.Image, text: str) -> Image.Image:

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from fusedet.boxes import Boxes
+from fusedet.boxes import Boxes, joined, parted
+from fusedet.stopwatch import phase
 
 MAX_DETECTIONS = 300
 
@@ -31,8 +32,13 @@ def detecting(model: nn.Module, **settings: float | None) -> Iterator[None]:
             module.training = training
 
 
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
 def detect(model: nn.Module, images: Sequence[torch.Tensor]) -> list[Boxes]:
     """Each image's detections, on the CPU."""
     like = next(model.parameters(), torch.empty(0))
-    results = model([image.to(like) for image in images])
-    return [{key: found[key].cpu() for key in ("boxes", "labels", "scores")} for found in results]
+    with phase("stepping"):
+        found, counts = joined(model([image.to(like) for image in images]))
+        return parted({key: found[key].cpu() for key in ("boxes", "labels", "scores")}, counts)

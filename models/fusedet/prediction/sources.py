@@ -1,24 +1,29 @@
 """What `fusedet predict` can be pointed at, as one stream of frames."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fusedet.data.dataset import Frame, read_frame
+from fusedet.data.dataset import Frame, read_planes
+from fusedet.data.feeding import Feed, Frames, in_groups
 from fusedet.data.files import IMAGE_EXTENSIONS, holds, split_name
 from fusedet.data.find.layouts import LAYOUTS
 from fusedet.data.find.pairing import Listing, files_in, pairing_fault
 from fusedet.data.images import read_pixels
 from fusedet.data.index import probe_pair
 from fusedet.data.options import DataOptions
-from fusedet.data.planes import to_image
+from fusedet.data.planes import Planes
 from fusedet.data.problems import FAULT, Problem, announce, log
 from fusedet.data.record import inherit_options, load_data_record, open_as_trained
 from fusedet.prediction.video import VIDEO_EXTENSIONS, frame_rate, read_videos
+from fusedet.stopwatch import phase
 
 _STACKS = frozenset({".npy"})
 _BORDERS = {size: border for layout in LAYOUTS for size, border in layout.borders.items()}
@@ -35,7 +40,8 @@ class Shot(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    shots: Iterable[Shot]
+    shots: Callable[[torch.device, int, int | None], Iterator[list[Shot]]]
+    """Given a device, the most frames in a batch and the number of workers."""
     length: int | None = None
     rate: Fraction | None = None
     """Frames a second, for video."""
@@ -50,10 +56,40 @@ def _blank_border(image: torch.Tensor) -> int:
     return border if all(side.mean() > _WHITE for side in sides) else 0
 
 
-def _shots(frames: Sequence[Frame], options: DataOptions) -> Iterator[Shot]:
-    for frame in frames:
-        image = read_frame(replace(frame, borders=(0, 0)), options)
-        yield Shot(frame.stem, Path(frame.rgb).name, image, frame.borders[0] or _blank_border(image))
+def _whole_planes(frames: Sequence[Frame], options: DataOptions, index: int) -> Planes:
+    return read_planes(replace(frames[index], borders=(0, 0)), options)
+
+
+def _file_shots(
+    frames: Sequence[Frame], options: DataOptions, device: torch.device, batch: int, workers: int | None
+) -> Iterator[list[Shot]]:
+    groups = in_groups(range(len(frames)), lambda index: math.prod(frames[index].size), batch)
+    for decoded, group in zip(Feed(partial(_whole_planes, frames, options), groups, device, workers), groups):
+        yield [
+            Shot(frame.stem, Path(frame.rgb).name, image, frame.borders[0] or _blank_border(image))
+            for frame, image in zip((frames[index] for index in group), decoded.images())
+        ]
+
+
+def _video_shots(
+    name: str, frames: Iterator[Planes], device: torch.device, batch: int, workers: int | None
+) -> Iterator[list[Shot]]:
+    """A video can only be decoded in order, so it has no use for workers."""
+    fault = None
+    for start in itertools.count(0, batch):
+        group: list[Planes] = []
+        try:
+            with phase("waiting"):
+                group.extend(itertools.islice(frames, batch))
+        except (ValueError, OSError) as error:  # the frames before the break still count
+            fault = error
+        if group:
+            images = enumerate(Frames.stack(group).map(lambda plane: plane.to(device)).images(), start)
+            yield [Shot(f"{index:06d}", f"{name}#{index}", image) for index, image in images]
+        if fault:
+            raise fault
+        if len(group) < batch:
+            return
 
 
 def _is_grey(path: str, frame: Frame) -> bool:
@@ -80,7 +116,7 @@ def _checked(pairs: Iterable[tuple[str, str, str]], problems: list[Problem], opt
     if not frames:
         raise ValueError("no usable frame to predict on")
     _warn_if_swapped(frames[0])
-    return Source(_shots(frames, options), len(frames))
+    return Source(partial(_file_shots, frames, options), len(frames))
 
 
 def _folders(rgb_folder: Path, thermal_folder: Path, extensions: frozenset[str], options: DataOptions) -> Source:
@@ -121,7 +157,7 @@ def open_source(
     kind = _kind(first)
     if second is None and (kind == "data set" or (kind == "folder of images" and _is_data_set(first))):
         dataset = open_as_trained(run, first, split, given)
-        return Source(_shots(dataset.frames, dataset.options), len(dataset))
+        return Source(partial(_file_shots, dataset.frames, dataset.options), len(dataset))
     if second is not None:
         if empty := next((path for path in (first, second) if path.is_dir() and _kind(path) == "data set"), None):
             raise ValueError(f"{empty} holds no images")
@@ -137,8 +173,7 @@ def open_source(
     second = second or first
     options = inherit_options(load_data_record(run), given)
     if kind == "video":
-        images = enumerate(map(to_image, read_videos(first, second, options.thermal_range)))
-        shots = (Shot(f"{index:06d}", f"{first.name}#{index}", image) for index, image in images)
+        shots = partial(_video_shots, first.name, read_videos(first, second, options.thermal_range))
         frame_rate(second)  # refuses a broken file before anything is written
         return Source(shots, rate=frame_rate(first))
     if first.is_dir():

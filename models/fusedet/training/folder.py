@@ -1,8 +1,9 @@
 """A run's folder. Every file in it is replaced atomically, so a run can be killed at any moment."""
 
 import json
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from fusedet.training.state import Snapshot, TrainState
 
 PLAN_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME = "run.json", "checkpoint.safetensors", "log.csv", "curves.png"
 OUTPUT_NAMES = (WEIGHTS_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME, RECORD_NAME)
+EXPORT_NAME, SCORE_NAMES = "model.onnx", ("scores.json", "pr_curves.png")
 LOCK_WAIT_SECONDS = 15  # the loader workers of a killed run hold its lock for a few seconds more
 
 
@@ -76,7 +78,20 @@ class RunFolder:
         path = self.path / CHECKPOINT_NAME
         return read_tensors(path, "checkpoint") if path.exists() else None
 
+    def _forget_derived_files(self) -> None:
+        """What `export` and `eval` put here by default describes the weights that are being replaced."""
+        for path in self.path.iterdir():
+            if re.fullmatch(r"model(-\d+)?\.onnx", path.name):
+                path.unlink()
+            elif path.name.startswith("eval-") and path.is_dir():
+                for name in SCORE_NAMES:
+                    (path / name).unlink(missing_ok=True)
+                with suppress(OSError):  # it holds files of the user's
+                    path.rmdir()
+
     def begin_afresh(self) -> None:
+        if (self.path / WEIGHTS_NAME).exists():
+            self._forget_derived_files()
         for name in (*OUTPUT_NAMES, PLAN_NAME):
             (self.path / name).unlink(missing_ok=True)
         self._write_plan(result=None)
@@ -92,10 +107,12 @@ class RunFolder:
 
     def _write_results(self, state: TrainState, plot: bool) -> None:
         save_model(state.average, self.path / WEIGHTS_NAME)
+        if not state.history:
+            return
         write_atomically(self.path / LOG_NAME, log_csv(state.history))
         if plot:
             write_atomically(self.path / CURVES_NAME, curves_png(state.history))
 
     def _write_plan(self, result: dict[str, float] | None) -> None:
         stored = {"format_version": FORMAT_VERSION, "plan": self.plan, "result": result}
-        write_atomically(self.path / PLAN_NAME, json.dumps(stored, indent=1).encode())
+        write_atomically(self.path / PLAN_NAME, json.dumps(stored, indent=1, allow_nan=False).encode())

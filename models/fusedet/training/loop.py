@@ -1,60 +1,89 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+import time
+from collections.abc import Callable, Iterator, Sequence
 from random import Random
 
+import numpy as np
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from fusedet.training.batches import Batch, TrainingSamples, step_batches
-from fusedet.training.processes import Processes
-from fusedet.training.state import TrainState
+from fusedet.devices import upload
+from fusedet.stopwatch import Stopwatch, phase
+from fusedet.training.batches import Batches
+from fusedet.training.capture import CapturedStep
+from fusedet.training.state import Row, TrainState
 
-Losses = dict[str, float]
+READ_SECONDS = 1.0  # reading the losses waits for the device, so it is done about this often
+CHECKPOINT_SECONDS = 600.0
 
 
 def fit(
-    state: TrainState,
-    samples: TrainingSamples,
-    processes: Processes,
-    workers: int,
-    on_step: Callable[[int, Losses], None],
-) -> Iterator[Losses]:
-    """Train from `state.step` to the end. After each epoch, yield its mean losses, for the caller to save."""
-    network = processes.parallel(state.model)
-    epoch: list[Losses] = []
-    for batches in step_batches(samples, state.step, processes, workers):
-        # Seeding every step spares a checkpoint the generators' states.
-        torch.manual_seed(Random(f"{samples.seed} step {state.step} {processes.rank}").getrandbits(63))
-        losses = gather_gradients(state, network, batches, processes)
-        if not math.isfinite(losses["loss"]):
-            raise FloatingPointError(f"the loss is {losses['loss']} at step {state.step + 1}")
-        state.update(state.recipe.lr_factor(state.step, samples.total_steps))
-        on_step(state.step, losses)
-        epoch.append(losses)
+    state: TrainState, step: CapturedStep, batches: Batches, on_read: Callable[[int, float], None]
+) -> Iterator[None]:
+    """Train from `state.step` to the end, and pause whenever the state is to be saved: it is finite then.
 
-        if state.step % samples.steps_per_epoch == 0 or state.step == samples.total_steps:
-            processes.share_buffers(state.model)
-            processes.share_buffers(state.average)
-            if not state.is_finite():
-                raise FloatingPointError(f"the weights are not finite after step {state.step}")
-            yield {name: sum(step[name] for step in epoch) / len(epoch) for name in losses}
-            epoch = []
+    That is after each epoch, whose row is then the last of `state.history`, and within a long one by the clock.
+    """
+    order, processes = batches.order, batches.order.processes
+    processes.share([*state.model.parameters(), *state.average.parameters()])
+    unread: list[Tensor] = []
+    steps_per_read, since_save, since_read = 1, Stopwatch(), time.perf_counter()
+    for step_batches in batches:
+        with phase("stepping"):
+            lr_factor = state.recipe.lr_factor(state.step, order.total_steps)
+            step.step.schedule(lr_factor)
+            # Seeding every step spares a checkpoint the generators' states.
+            unread.append(
+                step(step_batches, Random(f"{order.seed} step {state.step} {processes.rank}").getrandbits(62))
+            )
+            state.step += 1
+            if len(unread) < steps_per_read and not order.ends_epoch(state.step):
+                continue
+            # The clocks ride with the losses, so that all processes decide alike.
+            clocks = [(time.perf_counter() - since_read) / len(unread), since_save.read()["total"]]
+            values = torch.cat([*unread, upload(np.array(clocks, np.float32), state.device)])
+            *losses, pace, unsaved = processes.average(values).tolist()
+            mean_loss = _add_losses(state, step.step.loss_names, losses)
+            steps_per_read = max(1, min(int(READ_SECONDS / pace), 2 * steps_per_read))
+            unread.clear()
+        on_read(state.step, mean_loss)
+
+        if order.ends_epoch(state.step) or unsaved >= CHECKPOINT_SECONDS:
+            with phase("saving"):
+                processes.share([*state.model.buffers(), *state.average.buffers()])  # the first's are the ones saved
+                if not state.is_finite():
+                    raise FloatingPointError(f"the weights are not finite after step {state.step}")
+            spent = since_save.read()
+            _add(state.epoch, {"seconds": spent["total"], "waiting": spent["waiting"]})
+            if order.ends_epoch(state.step):
+                _close_epoch(state, lr_factor)
+            yield
+            since_save = Stopwatch()
+        since_read = time.perf_counter()
 
 
-def gather_gradients(state: TrainState, network: nn.Module, batches: list[Batch], processes: Processes) -> Losses:
-    """Run one step's batches forward and backward, and return the losses' means over batches and processes."""
-    means = torch.zeros((), device=state.device)
-    for index, (images, targets) in enumerate(batches, start=1):
-        more_to_come = index < len(batches)
-        with network.no_sync() if isinstance(network, DistributedDataParallel) and more_to_come else nullcontext():
-            with state.autocast():
-                terms = network(images, targets)
-            values = torch.stack([term.float() for term in terms.values()]) / len(batches)
-            state.scaler.scale(values.sum()).backward()
-        means = means + values.detach()
-    losses = dict(zip(terms, processes.mean(means).tolist()))
-    return {"loss": sum(losses.values())} | losses
+def _add(sums: Row, more: Row) -> None:
+    sums.update({name: sums.get(name, 0) + value for name, value in more.items()})
+
+
+def _add_losses(state: TrainState, names: Sequence[str], values: Sequence[float]) -> float:
+    """Add the terms of the latest steps to the epoch's, and return their mean loss."""
+    steps = [values[start : start + len(names)] for start in range(0, len(values), len(names))]
+    for number, terms in enumerate(steps, start=state.step - len(steps) + 1):
+        if not math.isfinite(sum(terms)):
+            raise FloatingPointError(f"the loss is {sum(terms)} at step {number}")
+        _add(state.epoch, {"steps": 1, "loss": sum(terms), **dict(zip(names, terms))})
+    return sum(values) / len(steps)
+
+
+def _close_epoch(state: TrainState, lr_factor: float) -> None:
+    sums, state.epoch = state.epoch, {}
+    steps, seconds, waiting = (sums.pop(name) for name in ("steps", "seconds", "waiting"))
+    row = {"epoch": len(state.history) + 1, "step": state.step, "lr": state.recipe.peak_lr * lr_factor}
+    row |= {name: total / steps for name, total in sums.items()}
+    speed = steps * state.recipe.images_per_step / seconds
+    state.history.append(
+        row | {"seconds": round(seconds, 2), "waiting": round(waiting, 2), "images_per_second": round(speed, 2)}
+    )

@@ -1,15 +1,82 @@
-"""The optimisers of a recipe."""
+"""The optimisers of a recipe. Their state is flat and their rates are tensors, so an update is a few fixed calls."""
 
+import itertools
+import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, AdamW, Optimizer
 
 from fusedet.nets.backbones.timm_stream import TimmStream
 from fusedet.nets.detector import Detector
+from fusedet.training.flat import flat_zeros, views_of
+from fusedet.training.newton_schulz import Stacks
 from fusedet.training.recipes import Recipe
+
+ADAM_BETA2, ADAM_EPS = 0.99, 1e-8
+
+
+class Optimizer:
+    """One rule for weights that share a rate and a weight decay."""
+
+    slots: ClassVar[tuple[str, ...]] = ("momentum_buffer",)
+
+    def __init__(self, weights: dict[str, Tensor], grad: Tensor, lr: float, decay: float, momentum: float) -> None:
+        """`grad` holds the weights' gradients, in their order."""
+        self.names, self.weights = list(weights), list(weights.values())
+        self.grad, self.grads = grad, views_of(grad, self.weights)
+        self.lr, self.decay, self.momentum = lr, decay, momentum
+        self.state = {slot: torch.zeros_like(grad) for slot in self.slots}
+
+    def step(self, factor: Tensor, taken: Tensor) -> None:
+        """Move by `factor` of the peak rate, using up `grad`. If `taken` is 0 rather than 1, nothing changes."""
+        rate = factor * taken * self.lr
+        self.find_direction(rate, taken)
+        self.grad.mul_(rate)
+        torch._foreach_sub_(self.weights, self.grads)
+
+    def find_direction(self, rate: Tensor, taken: Tensor) -> None:
+        """Update the state, decay the weights, and leave in `grad` the move for a rate of 1."""
+        raise NotImplementedError
+
+    def shrink(self, rate: Tensor) -> None:
+        if self.decay:
+            torch._foreach_mul_(self.weights, 1 - rate * self.decay)
+
+    def state_by_weight(self) -> dict[str, Tensor]:
+        """Views of the state, under the names that checkpoints give them."""
+        return {
+            f"{name}.{slot}": view
+            for slot, flat in self.state.items()
+            for name, view in zip(self.names, views_of(flat, self.weights) if flat.ndim else itertools.repeat(flat))
+        }
+
+
+class SGD(Optimizer):
+    def find_direction(self, rate: Tensor, taken: Tensor) -> None:
+        if self.decay:
+            torch._foreach_add_(self.grads, self.weights, alpha=self.decay)
+        velocity = self.state["momentum_buffer"]
+        self.grad.copy_(velocity.lerp_(self.grad.add_(velocity, alpha=self.momentum), taken))
+
+
+class AdamW(Optimizer):
+    slots = ("exp_avg", "exp_avg_sq")
+
+    def __init__(self, weights: dict[str, Tensor], grad: Tensor, lr: float, decay: float, momentum: float) -> None:
+        super().__init__(weights, grad, lr, decay, momentum)
+        self.state["step"] = grad.new_zeros(())
+
+    def find_direction(self, rate: Tensor, taken: Tensor) -> None:
+        steps = self.state["step"].add_(taken).clamp(min=1)
+        mean_share, square_share = (-torch.expm1(steps * math.log(beta)) for beta in (self.momentum, ADAM_BETA2))
+        mean = self.state["exp_avg"].lerp_(self.grad, taken * (1 - self.momentum))
+        square = self.state["exp_avg_sq"].lerp_(self.grad.square_(), taken * (1 - ADAM_BETA2))
+        torch.div(mean, (square / square_share).sqrt_().add_(ADAM_EPS).mul_(mean_share), out=self.grad)
+        self.shrink(rate)
 
 
 class Muon(Optimizer):
@@ -18,62 +85,48 @@ class Muon(Optimizer):
     `torch.optim.Muon` takes no convolutions, and works in bfloat16, which most CPUs emulate slowly.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], momentum: float, dtype: torch.dtype) -> None:
-        super().__init__(groups, {"momentum": momentum})
-        self.dtype = dtype
+    def __init__(
+        self, weights: dict[str, Tensor], grad: Tensor, lr: float, decay: float, momentum: float, dtype: torch.dtype
+    ) -> None:
+        super().__init__(weights, grad, lr, decay, momentum)
+        shapes = [(len(list(run)), *shape) for shape, run in itertools.groupby(map(_matrix_shape, self.weights))]
+        batches = [part.view(shape) for part, shape in zip(grad.split([math.prod(shape) for shape in shapes]), shapes)]
+        self.stacks = Stacks(batches, dtype)
+        self.tall = [batch for batch in batches if batch.shape[1] > batch.shape[2]]
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            by_shape = defaultdict(list)  # matrices of one shape share their products
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    by_shape[weight.shape].append(weight)
-            for weights in by_shape.values():
-                directions = torch.stack([self._look_ahead(weight, group["momentum"]) for weight in weights])
-                updates = orthogonalise(directions.flatten(2).to(self.dtype))
-                rate = group["lr"] * max(1.0, updates.shape[1] / updates.shape[2]) ** 0.5
-                for weight, update in zip(weights, updates):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape_as(weight), alpha=rate)
-
-    def _look_ahead(self, weight: Any, momentum: float) -> Tensor:
-        state = self.state[weight]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(weight)
-        return weight.grad.lerp(state["momentum_buffer"].lerp_(weight.grad, 1 - momentum), momentum)
+    def find_direction(self, rate: Tensor, taken: Tensor) -> None:
+        velocity = self.state["momentum_buffer"].lerp_(self.grad, taken * (1 - self.momentum))
+        self.grad.lerp_(velocity, self.momentum)
+        self.stacks.orthogonalise()
+        if self.tall:
+            torch._foreach_mul_(self.tall, [(batch.shape[1] / batch.shape[2]) ** 0.5 for batch in self.tall])
+        self.shrink(rate)
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push each matrix's singular values towards 1 with five Newton-Schulz steps."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return x
+def _matrix_shape(weight: Tensor) -> tuple[int, int]:
+    return weight.shape[:1].numel(), weight.shape[1:].numel()
 
 
-def build_optimizers(model: Detector, recipe: Recipe, pretrained: bool, dtype: torch.dtype) -> list[Optimizer]:
-    """Each group's `peak_lr` is what the schedule scales. Biases and norms have no weight decay."""
+def build_optimizers(
+    model: Detector, recipe: Recipe, pretrained: bool, dtype: torch.dtype
+) -> tuple[list[Optimizer], Tensor]:
+    """The optimisers, and the one buffer that holds all their gradients. Biases and norms have no weight decay."""
     timm_weights = {p for stream in model.modules() if isinstance(stream, TimmStream) for p in stream.parameters()}
-    members = defaultdict(list)
-    for name, weight in model.named_parameters():
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    groups: dict[tuple[str, float, float], dict[str, Tensor]] = defaultdict(dict)
+    for name, weight in sorted(trained, key=lambda named: _matrix_shape(named[1])):
         kind, lr = recipe.optimizer, recipe.peak_lr
-        is_hidden_matrix = (
-            weight.ndim in (2, 4) and min(weight.shape[:2]) >= 8 and not name.startswith(model.output_layers)
-        )
-        if kind == "muon" and not is_hidden_matrix:
+        is_matrix = weight.ndim in (2, 4) and min(weight.shape[:2]) >= 8
+        if kind == "muon" and (not is_matrix or name.startswith(model.output_layers)):
             kind, lr = "adamw", lr * recipe.adam_lr_ratio
         if pretrained and weight in timm_weights:
             lr *= recipe.pretrained_lr_ratio
-        members[kind, lr, recipe.weight_decay if weight.ndim > 1 else 0.0].append(weight)
+        groups[kind, lr, recipe.weight_decay if weight.ndim > 1 else 0.0][name] = weight
 
-    groups = defaultdict(list)
-    for (kind, lr, decay), weights in members.items():
-        groups[kind].append({"params": weights, "lr": lr, "peak_lr": lr, "weight_decay": decay})
-    if recipe.optimizer == "sgd":
-        return [SGD(groups["sgd"], momentum=recipe.momentum)]
-    fused = next(model.parameters()).is_cpu or None  # a CPU's default makes a pass over memory for each operation
-    adamw = AdamW(groups["adamw"], betas=(recipe.momentum, 0.99), fused=fused)
-    return [Muon(groups["muon"], recipe.momentum, dtype), adamw]
+    rules: dict[str, Callable[..., Optimizer]] = {"sgd": SGD, "adamw": AdamW, "muon": partial(Muon, dtype=dtype)}
+    grad = flat_zeros([weight for _, weight in trained])
+    parts = grad.split([sum(weight.numel() for weight in weights.values()) for weights in groups.values()])
+    return [
+        rules[kind](weights, part, lr, decay, recipe.momentum)
+        for ((kind, lr, decay), weights), part in zip(groups.items(), parts)
+    ], grad

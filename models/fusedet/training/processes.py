@@ -1,15 +1,16 @@
 """The one process of a run, or the several that `torchrun` started."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
+
+from fusedet.devices import usable_device
 
 Result = TypeVar("Result")
 
@@ -39,29 +40,26 @@ class Processes:
             raise outcome[1]
         return outcome[0]
 
-    def mean(self, values: Tensor) -> Tensor:
+    def average(self, values: Tensor) -> Tensor:
+        """Replace `values` with their mean over the processes."""
         if self.count > 1:
-            dist.all_reduce(values)
-        return values / self.count
+            dist.all_reduce(values.div_(self.count))
+        return values
 
-    def share_buffers(self, model: nn.Module) -> None:
-        """Give every process the first one's BatchNorm statistics, which are the ones that are saved."""
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Give every process the first one's values."""
         if self.count > 1:
-            for buffer in model.buffers():
-                dist.broadcast(buffer, src=0)
-
-    def parallel(self, model: nn.Module) -> nn.Module:
-        # CSSA's scorers, and the tails of some timm models, get no gradient.
-        return DistributedDataParallel(model, find_unused_parameters=True) if self.count > 1 else model
+            for tensor in tensors:
+                dist.broadcast(tensor.detach(), src=0)
 
 
 @contextmanager
 def join_processes(device_name: str | None) -> Iterator[Processes]:
     """Pick this process's device and, under `torchrun`, join the others."""
-    device = _usable_device(device_name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = usable_device(device_name)
     count = int(os.environ.get("WORLD_SIZE", 1))
     if device.type == "cuda":
-        device = _usable_device(f"cuda:{os.environ['LOCAL_RANK'] if count > 1 else device.index or 0}")
+        device = usable_device(f"cuda:{os.environ['LOCAL_RANK'] if count > 1 else device.index or 0}")
         torch.cuda.set_device(device)
     if count == 1:
         yield Processes(device)
@@ -71,10 +69,3 @@ def join_processes(device_name: str | None) -> Iterator[Processes]:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
             stack.callback(dist.destroy_process_group)
         yield Processes(device, dist.get_rank(), count)
-
-
-def _usable_device(name: str) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"cannot use the device {name!r}: {str(error).splitlines()[0]}") from error

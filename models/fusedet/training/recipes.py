@@ -5,7 +5,7 @@ from math import cos, pi
 from typing import Any
 
 from fusedet.nets.zoo import family_of
-from fusedet.training.augment import Augmentation
+from fusedet.training.augment.draw import Augmentation
 
 
 @dataclass(frozen=True)

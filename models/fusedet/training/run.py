@@ -1,26 +1,29 @@
 """A whole run: data in, a folder of weights, checkpoint and log out."""
 
 import math
-import time
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.console import Console
 
 import fusedops
-from fusedet.data import PairedDataset, open_splits, save_data_record
-from fusedet.evaluation import evaluate
+from fusedet.data import open_splits, save_data_record
+from fusedet.evaluation import Scorer, require_boxes
+from fusedet.stopwatch import phase
 from fusedet.training import setup
-from fusedet.training.batches import TrainingSamples
+from fusedet.training.batches import Batches, Order
+from fusedet.training.capture import CapturedStep
 from fusedet.training.folder import RunFolder
 from fusedet.training.loop import fit
-from fusedet.training.processes import Processes, join_processes
-from fusedet.training.reports import Row, epoch_line, plain_console, progress_bar
+from fusedet.training.processes import join_processes
+from fusedet.training.reports import Reporter, plain_console
 from fusedet.training.settings import Settings
-from fusedet.training.state import TrainState
+from fusedet.training.state import Row, TrainState
+from fusedet.training.step import Step
 
 
 def train(data: str | Path, out: str | Path, model: str | None = None, **options: Any) -> Row:
@@ -36,6 +39,8 @@ def train(data: str | Path, out: str | Path, model: str | None = None, **options
             stack.enter_context(fusedops.use_backend(settings.backend))
         console = plain_console(quiet=settings.quiet or not processes.is_main)
         frames, val = open_splits(data, **settings.data_options)
+        if settings.evaluate:
+            require_boxes(val, "; give --no-eval to train without it")
         config = setup.choose_config(model, options, frames, settings.weights)
         recipe = settings.recipe_for(config.name, processes.count)
 
@@ -61,36 +66,44 @@ def train(data: str | Path, out: str | Path, model: str | None = None, **options
             state.restore(snapshot)
             console.print(f"resuming after step {state.step}")
             snapshot[0].clear()  # the copies would stay in memory for the whole run
-        samples = TrainingSamples(frames, state.model, recipe, settings.seed)
-        _train_epochs(state, samples, val, folder, settings, processes, console)
-        processes.on_main(partial(folder.finish, state))
+        order = Order(len(frames), recipe, settings.seed, processes, state.step)
+        batches = Batches(frames, order, state.model, state.amp or torch.float32, settings.workers)
+        scorer = Scorer(val, processes.device, workers=settings.workers) if settings.evaluate else None
+        _train_epochs(state, batches, scorer, folder, settings, console)
+        with phase("saving"):
+            processes.on_main(partial(folder.finish, state))
         console.print(f"saved {out}")
         return state.history[-1]
 
 
 def _train_epochs(
-    state: TrainState,
-    samples: TrainingSamples,
-    val: PairedDataset,
-    folder: RunFolder,
-    settings: Settings,
-    processes: Processes,
-    console: Console,
+    state: TrainState, batches: Batches, scorer: Scorer | None, folder: RunFolder, settings: Settings, console: Console
 ) -> None:
-    epochs = math.ceil(samples.total_steps / samples.steps_per_epoch)
+    order, processes = batches.order, batches.order.processes
+    epochs = math.ceil(order.total_steps / order.steps_per_epoch)
     report_every = settings.eval_every or math.ceil(epochs / 10)
-    workers = settings.workers_for(processes.device)
-    started = time.monotonic()
-    with progress_bar(console, state.step, samples.total_steps) as on_step:
-        for losses in fit(state, samples, processes, workers, on_step):
-            epoch = len(state.history) + 1
-            report = epoch % report_every == 0 or epoch == epochs
-            lr = max(group["lr"] for group in state.optimizers[0].param_groups)
-            row = {"epoch": epoch, "step": state.step, "lr": lr, **losses}
-            if report and settings.evaluate:
-                scores = evaluate(state.average, val, workers=workers)
+
+    def save(plot: bool = False) -> None:
+        with phase("saving"):
+            processes.on_main(partial(folder.save, state, plot))
+
+    def score_if_due() -> None:
+        """After the epoch is saved, so that a failure here loses nothing."""
+        row = state.history[-1]
+        if (row["epoch"] % report_every == 0 or row["epoch"] == epochs) and "mAP" not in row:
+            if scorer:
+                with phase("scoring"):
+                    scores = scorer(state.average)
                 row |= {"mAP50": scores.map50, "mAP75": scores.map75, "mAP": scores.map}
-            state.history.append(row | {"seconds": round(time.monotonic() - started, 1)})
-            started = time.monotonic()
-            processes.on_main(partial(folder.save, state, plot=report and epoch < epochs))
-            console.print(epoch_line(state.history[-1], epochs))
+            if row["epoch"] < epochs:  # the last is written when the run finishes
+                save(plot=True)
+
+    if state.history and not state.epoch:
+        score_if_due()
+    step = CapturedStep(Step(state, processes), console.print, settings.capture)
+    with Reporter(console, state.step, order.total_steps, state.recipe.images_per_step).showing() as reporter:
+        for _ in fit(state, step, batches, reporter.on_read):
+            save()
+            if order.ends_epoch(state.step):
+                score_if_due()
+                reporter.on_epoch(state.history[-1], epochs)

@@ -34,6 +34,7 @@ class Settings:
     backend: str | None = None
     amp: str = "auto"
     compile: bool = False
+    capture: bool = True
     workers: int | None = None
     resume: bool = False
     overwrite: bool = False
@@ -69,8 +70,3 @@ class Settings:
         if device.type != "cuda":
             return None
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-
-    def workers_for(self, device: torch.device) -> int:
-        if self.workers is not None:
-            return self.workers
-        return 0 if device.type == "cpu" else 4

@@ -1,53 +1,102 @@
+import os
 from collections import Counter
-from random import Random
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from torchvision.ops import masks_to_boxes
+from PIL import Image
 
 import fusedet
-from fusedet.training.augment import Augmentation, collage, jitter_colour
-from fusedet.training.batches import TrainingSamples
+from fusedet import devices
+from fusedet.data import dataset, synthetic
+from fusedet.data.feeding import Feed, Frames, in_groups
+from fusedet.training.batches import Batches, Order
 from fusedet.training.processes import Processes
 from fusedet.training.recipes import get_recipe
 
 CPU = torch.device("cpu")
 
 
-def bright_box():
-    image = torch.zeros(5, 90, 120)
-    image[:, 20:60, 70:100] = 1
-    return image, {"boxes": torch.tensor([[70.0, 20, 100, 60]]), "labels": torch.tensor([1])}
-
-
-@pytest.mark.parametrize("frames", [1, 4])
-def test_modalities_and_boxes_move_together(frames):
-    how = Augmentation(scale=(0.5, 2.0), flip=0.5, vertical_flip=0.5)
-    background = torch.zeros(5, 50, 70), {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0, dtype=torch.long)}
-    places = set()
-    for seed in range(60):
-        random = Random(seed)
-        samples = random.sample([bright_box()] + [background] * (frames - 1), frames)
-        image, target = collage(samples, [(72, 96)] * frames, (96, 128), how, random)
-        assert image.shape == (5, 96, 128) and (image == image[0]).all()
-        if len(target["boxes"]):
-            torch.testing.assert_close(
-                target["boxes"], masks_to_boxes(image[:1] > 0.55) + torch.tensor([0, 0, 1, 1]), atol=1, rtol=0
-            )
-            places.add(tuple(target["boxes"][0].tolist()))
-    assert len(places) > 25
-
-
-def test_colour_changes_rgb_alone():
-    image = torch.rand(5, 8, 8)
-    jittered = jitter_colour(image, 0.4, Random(0))
-    assert torch.equal(jittered[3:], image[3:]) and not torch.allclose(jittered[:3], image[:3], atol=0.01)
+def batches_of(data, first_step=0, recipe="default", modalities=None, workers=0, **changes):
+    model = fusedet.create_model("cmee-n", 2, size=64, width=1 / 64, modalities=modalities)
+    order = Order(len(data), get_recipe(recipe, "cmee-n", **changes), 0, Processes(CPU), first_step)
+    return list(Batches(data, order, model, torch.float32, workers)), model
 
 
 def test_processes_share_each_epoch_between_them():
-    model = fusedet.create_model("cmee-n", 2, size=64, width=1 / 64)
-    samples = TrainingSamples([bright_box()] * 20, model, get_recipe("default", "cmee-n", batch=5, accumulate=2), 0)
-    draws = [draw for rank in (0, 1) for batch in samples.draws(0, Processes(CPU, rank, 2)) for draw in batch]
-    orders = [[frame for step, _, frame in sorted(draws) if step // 2 == epoch] for epoch in (0, 1)]
-    assert Counter(orders[0]) == Counter(orders[1]) == Counter(range(20)) and orders[0] != orders[1]
-    assert sorted(draws) == [draw for batch in samples.draws(0, Processes(CPU)) for draw in batch]
+    alone = Order(20, get_recipe("default", "cmee-n", batch=5, accumulate=2), 0, Processes(CPU))
+    steps, shares = list(alone), [list(replace(alone, processes=Processes(CPU, rank, 2))) for rank in (0, 1)]
+    epochs = steps[0] + steps[1], steps[2] + steps[3]
+    assert Counter(epochs[0]) == Counter(epochs[1]) == Counter(range(20)) and epochs[0] != epochs[1]
+    assert [sorted(first + second) for first, second in zip(*shares)] == [sorted(step) for step in steps]
+    assert list(replace(alone, first_step=3)) == steps[3:]
+
+
+def test_a_batch_is_a_function_of_the_seed_and_the_step(data):
+    frames = fusedet.open_dataset(data)
+    whole, _ = batches_of(frames, batch=2, accumulate=2, epochs=2)
+    rest, _ = batches_of(frames, first_step=3, workers=1, batch=2, accumulate=2, epochs=2)
+    assert [len(batch.pixels) for batch in whole[3]] == [2, 2]
+    torch.testing.assert_close([b.tensors for b in rest[0]], [b.tensors for b in whole[3]], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("modalities", "sensors"), [("rgb,thermal", 2), ("thermal", 1)])
+def test_each_file_that_the_model_reads_is_decoded_once_an_epoch(modalities, sensors, data, monkeypatch):
+    frames, decoded, read = fusedet.open_dataset(data), Counter(), dataset.read_pixels
+    monkeypatch.setattr(dataset, "read_pixels", lambda path, *a, **k: decoded.update([path]) or read(path, *a, **k))
+    batches_of(frames, modalities=modalities, batch=4, epochs=3)
+    assert list(decoded.values()) == [3] * (sensors * len(frames))
+
+
+def test_without_augmentation_a_batch_is_what_the_model_makes_of_the_items(tmp_path):
+    root = synthetic.generate(tmp_path, 3, 1, size=150)
+    counts = np.random.default_rng(0).integers(7000, 9000, (100, 150), np.uint16)
+    Image.fromarray(counts).save(root / "infrared/train/frame_00000.png")
+    frames = fusedet.open_dataset(root)
+    [[found]], model = batches_of(frames, recipe="trimodal-paper", batch=3, epochs=1)
+    [indices] = Order(3, get_recipe("trimodal-paper", "cmee-n", batch=3, epochs=1), 0, Processes(CPU))
+    expected = model.batch(*zip(*(frames[index] for index in indices))).with_slots(64)
+    assert found.sizes == expected.sizes and torch.equal(found.mask, expected.mask)
+    torch.testing.assert_close(found.pixels, expected.pixels, atol=2e-4, rtol=0)
+    torch.testing.assert_close(found.boxes, expected.boxes)
+    assert torch.equal(found.labels[found.mask], expected.labels[found.mask])
+
+
+def read_mixed(index):
+    if index == 2:
+        raise ValueError("two.png: corrupt image")
+    return {"thermal": np.full((2 + index, 3, 1), (51, 13108)[index], (np.uint8, np.uint16)[index])}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_frames_travel_as_integers_at_their_depth_and_a_refusal_keeps_its_message(workers):
+    feed = iter(Feed(read_mixed, [[0], [0, 1], [2]], CPU, workers))
+    assert next(feed).planes["thermal"].dtype == torch.uint8
+    mixed = next(feed)
+    assert mixed.planes["thermal"][:, 0, 0, 0].tolist() == [51 * 257, 13108]
+    assert [tuple(image.shape) for image in mixed.images()] == [(1, 2, 3), (1, 3, 3)]
+    with pytest.raises(ValueError, match="^two.png: corrupt image$"):
+        next(feed)
+
+
+def read_process(index):
+    return {"thermal": np.frombuffer(os.getpid().to_bytes(4, "little"), np.uint8).reshape(1, 4, 1)}
+
+
+def test_a_feed_keeps_its_workers():
+    feed = Feed(read_process, [[0]], CPU, workers=1)
+    first, second = (next(iter(feed)).planes["thermal"] for _ in range(2))
+    assert torch.equal(first, second) and not torch.equal(first, Frames.stack([read_process(0)]).planes["thermal"])
+
+
+def test_very_large_frames_come_in_smaller_groups():
+    pixels = [100, 100, 100, 20_000_000, 20_000_000, 100, 100]
+    assert in_groups(range(7), pixels.__getitem__, 2) == [[0, 1], [2], [3], [4], [5, 6]]
+
+
+@pytest.mark.parametrize(("cores", "ranks", "on_gpu", "on_cpu"), [(2, 1, 1, 0), (16, 1, 15, 2), (16, 4, 3, 0)])
+def test_the_workers_follow_the_cores(cores, ranks, on_gpu, on_cpu, monkeypatch):
+    monkeypatch.setattr(devices, "usable_cores", lambda: cores)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert [devices.default_workers(torch.device(name)) for name in ("cuda", "cpu")] == [on_gpu, on_cpu]

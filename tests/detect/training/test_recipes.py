@@ -2,7 +2,8 @@ import pytest
 import torch
 
 import fusedet
-from fusedet.training.optimizers import build_optimizers, orthogonalise
+from fusedet.training.newton_schulz import orthogonalise
+from fusedet.training.optimizers import build_optimizers
 from fusedet.training.recipes import get_recipe
 from fusedet.training.settings import Settings
 
@@ -15,8 +16,8 @@ def test_every_recipe_warms_up_decays_and_trains_every_parameter(model, name):
     assert 0 < factors[0] < 0.05 and max(factors) > 0.98 and 0 < factors[-1] < 0.01
 
     detector = fusedet.create_model(model, 2)
-    optimizers = build_optimizers(detector, recipe, False, torch.float32)
-    optimised = [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
+    optimizers, _ = build_optimizers(detector, recipe, False, torch.float32)
+    optimised = [weight for each in optimizers for weight in each.weights]
     assert sorted(map(id, optimised)) == sorted(map(id, detector.parameters()))
 
 

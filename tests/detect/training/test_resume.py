@@ -1,3 +1,4 @@
+import csv
 import errno
 import os
 import shutil
@@ -14,9 +15,10 @@ from typer.testing import CliRunner
 
 import fusedet
 from fusedet.commands import app
+from fusedet.evaluation import Scorer
 from fusedet.nets.weights import FORMAT_VERSION, read_tensors
-from fusedet.training import folder
-from fusedet.training.state import TrainState
+from fusedet.training import folder, loop
+from fusedet.training.step import Step
 
 # The command, killed as it is about to put its Nth file in place.
 KILLED_AT_WRITE = """
@@ -48,7 +50,7 @@ def fill_disk_at_write(patch, number):
 
 def test_a_killed_run_resumes_to_the_same_bits(finished, data, flags, tmp_path):
     arguments = ["train", str(data), "--out", str(tmp_path), "--resume", *flags]
-    killed = subprocess.run([sys.executable, "-c", KILLED_AT_WRITE, "7", *arguments])
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_WRITE, "10", *arguments])
     assert killed.returncode == -signal.SIGKILL and (tmp_path / ".checkpoint.safetensors.partial").exists()
     result = CliRunner().invoke(app, arguments)
     assert "resuming after step 2" in result.output
@@ -57,7 +59,7 @@ def test_a_killed_run_resumes_to_the_same_bits(finished, data, flags, tmp_path):
 
 
 # Before the plan, the first checkpoint, the second weights, and the final mark.
-@pytest.mark.parametrize("write", [1, 3, 8, 17])
+@pytest.mark.parametrize("write", [1, 3, 11, 23])
 def test_a_full_disk_spoils_nothing(write, finished, data, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "curves_png", lambda history: b"")
     with monkeypatch.context() as patch, pytest.raises(OSError, match=f"No space.*{tmp_path.name}"):
@@ -78,6 +80,41 @@ def test_a_model_that_draws_random_numbers_resumes_to_the_same_bits(tmp_path, mo
         fusedet.train(few, tmp_path / "broken", **options)
     fusedet.train(few, tmp_path / "broken", resume=True, **options)
     assert weights_of(tmp_path / "broken") == weights_of(tmp_path / "unbroken")
+
+
+def log_without_times(run):
+    rows = csv.DictReader((run / "log.csv").read_text().splitlines())
+    return [{key: row[key] for key in ("epoch", "step", "loss", "box", "mAP")} for row in rows]
+
+
+def test_a_long_epoch_is_saved_by_the_clock_and_resumes_within_it(finished, data, tiny, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+        fill_disk_at_write(patch, 5)
+        fusedet.train(data, tmp_path, **tiny)
+    assert read_tensors(tmp_path / "checkpoint.safetensors", "checkpoint")[1]["step"] == 1
+    fusedet.train(data, tmp_path, resume=True, **tiny)
+    assert weights_of(tmp_path) == weights_of(finished) and log_without_times(tmp_path) == log_without_times(finished)
+
+
+@pytest.mark.parametrize("epoch", [1, 3])
+def test_a_failed_validation_loses_neither_the_epoch_nor_its_score(epoch, finished, data, tiny, tmp_path, monkeypatch):
+    score, calls = Scorer.__call__, iter(range(1, 9))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Scorer, "__call__", lambda *a: score(*a) if next(calls) < epoch else 1 / 0)
+        fusedet.train(data, tmp_path, **tiny)
+    assert read_tensors(tmp_path / "checkpoint.safetensors", "checkpoint")[1]["step"] == 2 * epoch
+    fusedet.train(data, tmp_path, resume=True, **tiny)
+    assert weights_of(tmp_path) == weights_of(finished) and log_without_times(tmp_path) == log_without_times(finished)
+
+
+def test_exports_and_scores_do_not_outlive_their_run(finished, data, tiny, tmp_path):
+    run = shutil.copytree(finished, tmp_path / "run")
+    (run / "eval-val").mkdir()
+    for name in ("model.onnx", "model-2.onnx", "eval-val/scores.json", "mine.onnx"):
+        (run / name).write_text("earlier")
+    fusedet.train(data, run, overwrite=True, max_steps=1, **tiny)
+    assert [path.name for path in (*run.glob("*.onnx"), *run.glob("eval*"))] == ["mine.onnx"]
 
 
 def test_a_finished_run_is_left_alone_unless_overwritten(finished, data, tiny, tmp_path):
@@ -111,14 +148,14 @@ def test_two_runs_cannot_share_a_folder(data, tiny, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["loss", "weights"])
 def test_a_non_finite_step_stops_the_run_at_its_last_good_checkpoint(fault, data, flags, tmp_path, monkeypatch):
-    update = TrainState.update
+    update = Step.update
 
-    def spoil(state, factor):  # step 4 ends the second epoch
-        update(state, factor)
-        if state.step == {"loss": 3, "weights": 4}[fault]:
-            state.model.head.predictors[0].bias.data.fill_(torch.nan)
+    def spoil(step):  # step 4 ends the second epoch
+        update(step)
+        if step.state.step + 1 == {"loss": 3, "weights": 4}[fault]:
+            step.model.head.predictors[0].bias.data.fill_(torch.nan)
 
-    monkeypatch.setattr(TrainState, "update", spoil)
+    monkeypatch.setattr(Step, "update", spoil)
     result = CliRunner().invoke(app, ["train", str(data), "--out", str(tmp_path), "--no-eval", *flags])
     assert result.exit_code == 1 and f"the {fault}" in result.output and "step 4" in result.output
     tensors, header = read_tensors(tmp_path / "checkpoint.safetensors", "checkpoint")

@@ -1,6 +1,8 @@
 import csv
 import json
 import math
+import re
+import shutil
 
 import pytest
 import torch
@@ -12,10 +14,7 @@ import fusedet
 from fusedet.commands import app
 from fusedet.data import synthetic
 from fusedet.evaluation import evaluate
-from fusedet.training.loop import gather_gradients
-from fusedet.training.processes import Processes
-from fusedet.training.recipes import get_recipe
-from fusedet.training.state import TrainState
+from fusedet.training import reports
 from fusedet.training.transfer import transfer
 
 
@@ -102,21 +101,6 @@ def test_compile_runs_the_network_and_keeps_the_files_format(finished, data, tin
     assert fusedet.load_model(tmp_path).config.fusion == "add"
 
 
-def test_accumulated_batches_give_their_mean_gradient_and_the_average_lags(data):
-    images, targets = zip(*(fusedet.open_dataset(data, "train")[index] for index in range(4)))
-    halves = [(images[:2], targets[:2]), (images[2:], targets[2:])]
-    state = TrainState(fusedet.create_model("cmee-n", 2, size=64, width=1 / 16), get_recipe("default", "cmee-n"), None)
-    weight = state.model.head.predictors[0].weight
-    expected = sum(torch.autograd.grad(sum(state.model(*half).values()), weight)[0] for half in halves) / 2
-    gather_gradients(state, state.model, halves, Processes(torch.device("cpu")))
-    torch.testing.assert_close(weight.grad, expected)
-
-    before = weight.detach().clone()
-    state.update(1.0)
-    assert not torch.equal(weight, before)
-    torch.testing.assert_close(state.average.head.predictors[0].weight, 0.1 * before + 0.9 * weight)
-
-
 def test_a_run_starts_from_earlier_weights_with_other_classes(finished, data, tmp_path):
     options = {"max_steps": 1, "lr": 1e-9, "evaluate": False, "data_options": {"classes": ["car"]}}
     fusedet.train(data, tmp_path, weights=finished, **options)
@@ -138,3 +122,22 @@ def test_faster_rcnns_class_rows_are_carried_over_by_name():
     old, new = earlier.roi_heads.box_predictor, later.roi_heads.box_predictor
     assert torch.equal(new.cls_score.weight[[0, 3]], old.cls_score.weight[:2])
     assert torch.equal(new.bbox_pred.weight[12:], old.bbox_pred.weight[4:8])
+
+
+def test_a_piped_log_shows_the_speed_and_the_time_left_within_an_epoch_too(data, tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(reports, "PIPED_LINE_SECONDS", 0)
+    row = fusedet.train(data, tmp_path, evaluate=False, **tiny | {"epochs": 1})
+    said = capsys.readouterr().out
+    assert re.search(r"^step 1/2  loss [\d.]+  [\d.]+ images/s  0:\d\d:\d\d left$", said, re.MULTILINE)
+    assert f"{row['images_per_second']:.1f} images/s  0:00:00 left" in said
+    assert row["images_per_second"] == pytest.approx(8 / row["seconds"], rel=0.1)
+
+
+def test_a_val_split_with_no_box_is_refused_rather_than_scored(finished, data, tiny, tmp_path):
+    empty = shutil.copytree(data, tmp_path / "data")
+    for file in (empty / "labels/val").iterdir():
+        file.write_text("")
+    with pytest.raises(ValueError, match="have no box.*--no-eval"):
+        fusedet.train(empty, tmp_path / "run", **tiny)
+    assert "have no box" in str(CliRunner().invoke(app, ["eval", str(finished), str(empty)]).exception)
+    assert "mAP" not in fusedet.train(empty, tmp_path / "run", evaluate=False, max_steps=1, **tiny)

@@ -1,0 +1,144 @@
+"""From files to a device. Workers only decode, and frames travel as whole numbers."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from fusedet.data.planes import Planes, to_image
+from fusedet.devices import default_workers
+from fusedet.stopwatch import phase
+
+STEPS_AHEAD = 2  # of a GPU: enough for a copy to overlap the step before
+GROUP_PIXELS = 2**25  # frames that are scored or predicted on together; each is held as floats at its own size
+
+
+@dataclass(frozen=True)
+class Frames:
+    """Several frames' planes."""
+
+    planes: dict[str, Tensor]
+    """By modality, (N, H, W, C) uint8 or uint16, with each frame in the top left corner."""
+    sizes: dict[str, np.ndarray]
+    """By modality, each frame's own height and width."""
+
+    @classmethod
+    def stack(cls, frames: Sequence[Planes]) -> "Frames":
+        by_modality = {name: [frame[name] for frame in frames] for name in frames[0]}
+        sizes = {name: np.array([plane.shape[:2] for plane in planes]) for name, planes in by_modality.items()}
+        return cls({name: _stacked(planes) for name, planes in by_modality.items()}, sizes)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Frames":
+        return replace(self, planes={name: function(plane) for name, plane in self.planes.items()})
+
+    def pin_memory(self) -> "Frames":  # the loader calls this, on a thread of its own
+        return self.map(Tensor.pin_memory)
+
+    def images(self) -> list[Tensor]:
+        """Each frame as a data set gives it."""
+        own = [
+            [frame[:height, :width] for frame, (height, width) in zip(plane, self.sizes[name].tolist())]
+            for name, plane in self.planes.items()
+        ]
+        return [to_image(dict(zip(self.planes, planes))) for planes in zip(*own)]
+
+
+def _stacked(planes: Sequence[np.ndarray]) -> Tensor:
+    shape = len(planes), *map(max, zip(*(plane.shape for plane in planes)))
+    depth = max(plane.itemsize for plane in planes)
+    if get_worker_info():  # straight into shared memory, as the loader's own collation does
+        storage = torch.UntypedStorage._new_shared(math.prod(shape) * depth)
+        stack = torch.empty(0, dtype=(torch.uint8, torch.uint16)[depth - 1]).set_(storage).view(shape)
+        pixels = stack.numpy()
+    else:
+        stack = torch.from_numpy(pixels := np.zeros(shape, f"u{depth}"))
+    for place, plane in zip(pixels, planes):
+        place[: plane.shape[0], : plane.shape[1]] = plane if plane.itemsize == depth else plane * np.uint16(257)
+    return stack
+
+
+@dataclass(frozen=True)
+class _Decoder(Dataset[Any]):
+    read: Callable[[int], Planes]
+
+    def __getitem__(self, group: Sequence[int]) -> Frames | ValueError | OSError:
+        try:
+            return Frames.stack([self.read(index) for index in group])
+        except (ValueError, OSError) as refusal:  # raised in a worker, its message would become a traceback
+            return refusal
+
+
+def _as_it_is(item: Any) -> Any:
+    return item
+
+
+class Feed:
+    """The frames of each group of indices, on `device`. Its workers last as long as it does."""
+
+    def __init__(
+        self, read: Callable[[int], Planes], groups: Any, device: torch.device, workers: int | None = None
+    ) -> None:
+        """`groups` has a length, and is iterated afresh for each pass."""
+        self.device = device
+        workers = min(default_workers(device), len(groups) - 1) if workers is None else workers
+        self._loader = DataLoader(
+            _Decoder(read),
+            batch_size=None,
+            sampler=groups,
+            num_workers=max(workers, 0),
+            collate_fn=_as_it_is,
+            pin_memory=device.type == "cuda",
+            persistent_workers=workers > 0,
+            generator=torch.Generator(),  # or the loader would draw from the model's random numbers
+        )
+
+    def __iter__(self) -> Iterator[Frames]:
+        if self.device.type == "cuda":
+            return _copied_ahead(self._decoded(), self.device)
+        return (frames.map(lambda plane: plane.to(self.device)) for frames in self._decoded())
+
+    def _decoded(self) -> Iterator[Frames]:
+        with phase("waiting"):
+            loader = iter(self._loader)
+        while True:
+            with phase("waiting"):
+                item = next(loader, None)
+            if item is None:
+                return
+            if isinstance(item, Exception):
+                raise item
+            yield item
+
+
+def _copied_ahead(decoded: Iterable[Frames], device: torch.device) -> Iterator[Frames]:
+    """Copies run on a stream of their own, beside the steps that the host has queued."""
+    copier, queued = torch.cuda.Stream(device), deque[torch.cuda.Event]()
+    for pinned in decoded:
+        main = torch.cuda.current_stream(device)
+        with torch.cuda.stream(copier):
+            frames = pinned.map(lambda plane: plane.to(device, non_blocking=True))
+        main.wait_stream(copier)
+        for plane in frames.planes.values():
+            plane.record_stream(main)
+        yield frames
+        queued.append(main.record_event())
+        if len(queued) > STEPS_AHEAD:
+            with phase("stepping"):
+                queued.popleft().synchronize()
+
+
+def in_groups(indices: Iterable[int], pixels: Callable[[int], int], most: int) -> list[list[int]]:
+    """Consecutive groups of at most `most` frames, and of fewer where they are very large."""
+    groups: list[list[int]] = []
+    for index in indices:
+        if groups and len(groups[-1]) < min(most, GROUP_PIXELS // max(map(pixels, [*groups[-1], index]))):
+            groups[-1].append(index)
+        else:
+            groups.append([index])
+    return groups
