@@ -1,10 +1,13 @@
 """Small files in each format. Frame `n` is filled with values that tell it, and its sensor, from every other."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 from PIL import Image
+
+from fusedet.data import open_dataset
 
 SIZE = (40, 32)
 BOX = [10, 8, 30, 24]
@@ -62,12 +65,28 @@ def coco(stems, **extra):
 def yolo_set(root, splits=None):
     """`{visible,infrared,labels}/<split>/` with one car a frame."""
     write(root / "classes.txt", "person\ncar\n")
-    for split, stems in (splits or {"train": "abc", "val": "de"}).items():
+    for mark, (split, stems) in enumerate((splits or {"train": "abc", "val": "de"}).items()):
         for number, stem in enumerate(stems):
-            write(root / "visible" / split / f"{stem}.png", rgb(number % 20))
+            colour = rgb(number % 20)
+            colour[-1, -1] = mark  # no frame is a copy of another split's
+            write(root / "visible" / split / f"{stem}.png", colour)
             write(root / "infrared" / split / f"{stem}.png", thermal(number % 20))
             write(root / "labels" / split / f"{stem}.txt", f"1 {YOLO_BOX}\n")
     return root
+
+
+def pairs(root, stems, visible="visible/{}.png", infrared="infrared/{}.png", labels="labels/{}.txt", content=None):
+    """Frames 0, 1, ... at these paths, each with one box of class 1 unless `content` is given."""
+    for number, stem in enumerate(stems):
+        for path, data in ((visible, rgb(number)), (infrared, thermal(number)), (labels, content or f"1 {YOLO_BOX}")):
+            if path:
+                write(root / path.format(stem), data)
+    return root
+
+
+def refused(root, message, split="train", **options):
+    with pytest.raises((ValueError, OSError), match=re.escape(message)):
+        open_dataset(root, split, **options)
 
 
 def assert_frame(dataset, index, number, name, box=BOX):

@@ -4,7 +4,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from fusedet.commands import app
-from tests.data.builders import write, yolo_set
+from tests.data.builders import pairs, write, yolo_set
 
 
 def inspect(*arguments):
@@ -34,3 +34,16 @@ def test_every_fault_is_listed_and_the_exit_status_says_so(tmp_path):
     assert "d.png: no thermal image" in result.output
     assert (tmp_path / "sheet.png").exists()
     assert inspect(tmp_path, "--pairs", 0, "--skip-bad").exit_code == 0
+
+
+def test_overlapping_lists_are_shown(tmp_path):
+    write(pairs(tmp_path, "abc") / "train.txt", "a\nb")
+    write(tmp_path / "val.txt", "b\nc")
+    shown = f"frames in both train and val, which inflates scores (1):\n  {tmp_path}/visible/b.png\n"
+    assert shown in inspect(tmp_path, "--pairs", 0).output
+
+
+def test_one_sensors_sheet(tmp_path):
+    result = inspect(pairs(tmp_path, "a", visible=None), "--out", tmp_path / "sheet.png")
+    assert "modalities: thermal\n" in result.output
+    assert Image.open(tmp_path / "sheet.png").getpixel((310, 250)) == (200, 200, 200)

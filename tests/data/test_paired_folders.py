@@ -1,7 +1,7 @@
 import pytest
 
 from fusedet.data import open_dataset
-from tests.data.builders import BOX, YOLO_BOX, assert_frame, coco, rgb, thermal, voc, write, yolo_set
+from tests.data.builders import BOX, YOLO_BOX, assert_frame, coco, pairs, refused, rgb, thermal, voc, write, yolo_set
 
 SPLITS = {"train": ["a", "b"], "val": ["c"]}
 
@@ -92,6 +92,25 @@ def test_coco_boxes_drawn_on_a_smaller_thermal_image(tmp_path):
     assert_frame(open_dataset(tmp_path, "all"), 0, 0, "car", [20, 24, 60, 72])
 
 
+def test_coco_size_that_is_neither_images(tmp_path):
+    def declaring(width, height):
+        content = coco("a")
+        content["images"][0] |= {"width": width, "height": height}
+        return write(pairs(tmp_path, "a", labels=None) / "train.json", content).parent
+
+    assert_frame(open_dataset(declaring("80", 64), "train"), 0, 0, "car", [5, 4, 15, 12])
+    assert_frame(open_dataset(declaring(0, None), "train"), 0, 0, "car")
+    refused(declaring(32, 40), "gives a the size 32x40, but")  # turned
+    refused(declaring(10, 8), "gives a the size 10x8, but")  # the box lies outside that
+
+
+@pytest.mark.parametrize("flag", ["ignore", "iscrowd"])
+def test_coco_regions_to_ignore_are_no_targets(tmp_path, flag):
+    write(pairs(tmp_path, "a", labels=None) / "train.json", coco("a", **{flag: 1}))
+    (frame,) = open_dataset(tmp_path, "train").frames
+    assert (frame.objects.tolist(), frame.crowds.tolist()) == ([], [[*BOX, 1]])
+
+
 def test_npy_caches_beside_images_are_not_frames(tmp_path):
     write_images(tmp_path, "{sensor}/{split}", ("images", "imagesIR"))
     write_labels(tmp_path, "labels/{split}")
@@ -137,6 +156,13 @@ def test_yaml_with_another_machines_paths(tmp_path):
         ("classes.txt", "\ufeff0 person\r\n\r\n1\ttraffic light \r\n", ["person", "traffic light"]),
         ("classes.txt", "1: car\n0: person\n", ["person", "car"]),
         ("classes.txt", "2 wheeler\n4 wheeler\n", ["2 wheeler", "4 wheeler"]),
+        ("classes.txt", "# ids from 0\n\nperson  # on foot\n// vehicles\ncar\n\n", ["person", "car"]),
+        ("classes.txt", "Classes:\n-----\nperson\ncar\n", ["person", "car"]),
+        ("classes.txt", "LLVIP class names\n\nperson\ncar\n", ["person", "car"]),
+        ("classes.txt", "id,name\n0,person\n\n1,car\n", ["person", "car"]),
+        ("classes.txt", "Our drone flights\n0 person\n1 car\n", ["person", "car"]),
+        ("classes.txt", "2\nperson\ncar\n", ["person", "car"]),
+        ("classes.txt", "person\r\r\ncar\r\r\n", ["person", "car"]),
         ("labels/train/classes.txt", "person\ncar\n", ["person", "car"]),
         ("data.yaml", "names:\n  1: car\n  0: vélo\n", ["vélo", "car"]),
         ("data.YML", "names: [no, 007]", ["no", "007"]),

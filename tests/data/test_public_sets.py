@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fusedet.data import open_dataset, open_splits
-from tests.data.builders import BOX, YOLO_BOX, assert_frame, noise, rgb, thermal, voc, write
+from tests.data.builders import BOX, YOLO_BOX, assert_frame, noise, pairs, rgb, thermal, voc, write
 
 MSRS = Path(__file__).parents[3] / "shared/data/msrs"
 
@@ -87,6 +87,7 @@ def test_dvtod(tmp_path):
     dataset = open_dataset(root, "val")
     assert (dataset.classes, dataset[0][0].shape) == (["person", "car", "bicycle"], (4, 54, 96))
     assert_frame(dataset, 0, 1, "bicycle", [24, 13.5, 72, 40.5])
+    assert "not registered" in dataset.problems[0].kind
 
 
 def test_m3fd_xml(tmp_path):
@@ -168,6 +169,65 @@ def test_trimodal(tmp_path):
     for options, order in (({}, [0, 1, 2, 3, 4]), ({"bgr": True}, [2, 1, 0, 3, 4])):
         image, _ = open_dataset(tmp_path, "all", **options)[1]
         np.testing.assert_allclose(image.permute(1, 2, 0) * 255, frames["nframe_1"][..., order], atol=1e-4)
+
+
+KAIST_BOXES = [("person", "10 8 20 16"), ("people", "1 2 3 4"), ("person?", "2 2 3 4"), ("cyclist", "3 2 3 4")]
+KAIST_TEXT = "% bbGt version=3\n" + "".join(f"{name} {box} 0 0 0 0 0 0 0\n" for name, box in KAIST_BOXES)
+KAIST_XML = "<annotation>{}</annotation>".format(
+    "".join(
+        "<object><name>{}</name><bndbox><x>{}</x><y>{}</y><w>{}</w><h>{}</h></bndbox></object>".format(
+            name, *box.split()
+        )
+        for name, box in KAIST_BOXES
+    )
+)
+
+
+def kaist_tree(root, labels, content):
+    for video in ("set00/V000", "set00/V001", "set06/V000"):
+        images = (f"images/{video}/{sensor}/{{}}.png" for sensor in ("visible", "lwir"))
+        pairs(root, ["I00000", "I00001"], *images, labels and labels.replace("VIDEO", video), content)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("labels", "content"),
+    [
+        ("annotations/VIDEO/{}.txt", KAIST_TEXT),
+        ("annotations-xml-new/VIDEO/{}.xml", KAIST_XML),
+        ("annotations/VIDEO/lwir/{}.txt", KAIST_TEXT),
+    ],
+)
+def test_kaist_tree(tmp_path, labels, content):
+    kaist_tree(tmp_path, labels, content)
+    (tmp_path / labels.replace("VIDEO", "set00/V001").format("I00000")).unlink()
+    train, val = open_splits(tmp_path)
+    assert train.stems == ["set00_V000_I00000", "set00_V000_I00001", "set00_V001_I00001"]
+    assert (val.stems, val.classes) == (["set06_V000_I00000", "set06_V000_I00001"], ["person"])
+    assert_frame(train, 2, 1, "person")
+    assert val.frames[0].crowds.tolist() == [[x, 2, x + 3, 6, 0] for x in (1, 2, 3)]
+    assert open_dataset(tmp_path, "val", classes=["person", "cyclist"])[0][1]["labels"].tolist() == [0, 1]
+    file = write(tmp_path / "one.yaml", "train: images/set00/V001\nval: images/set06")
+    assert [side.stems for side in open_splits(file)] == [["set00_V001_I00001"], val.stems]
+
+
+@pytest.mark.parametrize("flattened", [False, True])
+def test_kaist_json_gives_the_test_frames(tmp_path, flattened):
+    if flattened:
+        pairs(tmp_path, ["set06_V000_I00000", "set06_V000_I00001"], labels=None)
+    else:
+        kaist_tree(tmp_path, "annotations/VIDEO/{}.txt", KAIST_TEXT)
+    boxes = [{"bbox": [10, 8, 20, 16], "ignore": 0}, {"bbox": [1, 2, 3, 4], "ignore": 1}]
+    content = {
+        "images": [{"id": 0, "im_name": "set06/V000/I00001", "width": 40, "height": 32}],
+        "annotations": [{"id": n, "image_id": 0, "category_id": 1, **box} for n, box in enumerate(boxes)],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(["__ignore__", "person", "people"])],
+    }
+    write(tmp_path / ("test.json" if flattened else "KAIST_annotation.json"), content)
+    dataset = open_dataset(tmp_path, "test")
+    assert (dataset.stems, dataset.classes) == (["set06_V000_I00001"], ["person"])
+    assert_frame(dataset, 0, 1, "person")
+    assert dataset.frames[0].crowds.tolist() == [[1, 2, 4, 6, 0]]
 
 
 @pytest.mark.skipif(not MSRS.is_dir(), reason="the MSRS pairs aren't beside the checkout")

@@ -1,6 +1,6 @@
-import re
 import shutil
 import struct
+import time
 import zlib
 
 import numpy as np
@@ -8,12 +8,7 @@ import pytest
 
 from fusedet.data import open_dataset, open_splits
 from fusedet.data.limits import MAX_BOXES
-from tests.data.builders import BOX, YOLO_BOX, assert_frame, coco, noise, rgb, thermal, voc, write, yolo_set
-
-
-def refused(root, message, **options):
-    with pytest.raises((ValueError, OSError), match=re.escape(message)):
-        open_dataset(root, "train", **options)
+from tests.data.builders import BOX, YOLO_BOX, assert_frame, coco, noise, refused, rgb, thermal, voc, write, yolo_set
 
 
 @pytest.mark.parametrize(
@@ -28,6 +23,8 @@ def refused(root, message, **options):
         ("1 0.5 0.5 -0.2 0.5", "negative"),
         ("0.5 0.5 0.5 0.5 1", "the class must be a whole number"),
         ("-1 0.5 0.5 0.5 0.5", "the class must be a whole number"),
+        ("1 10 8 30 8 30 24 10 24", "10 8 30 8 30 24 10 24 look like pixels"),
+        ("1 .1 .1 .9 .1 .9 .9 .1 .9 0.8", "expected 5 numbers"),
         ("2 0.5 0.5 0.5 0.5", "class 2 has no name"),
     ],
 )
@@ -94,6 +91,11 @@ def test_all_faults_are_told_at_once(tmp_path):
         ('<!DOCTYPE a [<!ENTITY e "car">]>' + voc(("&e;", BOX)), ": XML entities are not allowed"),
         (voc(("car", [1, 2, "x", 4])), ", object 1, <xmax>: expected a number"),
         (voc(("car", [0.1, 0.2, 0.5, 0.6])), ", object 1: 0.1 0.2 0.5 0.6 look normalised"),
+        (voc(("car", [30, 24, 10, 8])), ", object 1: corners out of order in xmin 30"),
+        (voc(("car", [10, 24, 30, 8])), ", object 1: corners out of order"),
+        ('<annotations><image><box label="car" xtl="1"/></image></annotations>', ": not VOC XML: it has <box>"),
+        ("<annotation><Object><name>car</name></Object></annotation>", ": not VOC XML: it has <Object>"),
+        ("<tracklets><item/></tracklets>", ": not VOC XML: it has <tracklets>"),
         ("<annotation><object><name>car</name></object></annotation>", ", object 1: has no <bndbox>"),
     ],
 )
@@ -111,6 +113,7 @@ def test_malformed_xml(tmp_path, content, cause):
         ({"images": []}, ": not COCO annotations: the key 'categories' is missing"),
         ({"categories": [{"id": 4, "name": None}]}, ": category 4 has no name"),
         (coco("abc", bbox=[1, 2, 3]), ", annotation 0 of a: bbox must be"),
+        (coco("abc", bbox=[30, 8, -20, 16]), ", annotation 0 of a: negative size"),
         (coco("abc", category_id=9), ", annotation 0 of a: no category has id 9"),
         (coco("abc", image_id=9), ", annotation 0: no image has id 9"),
     ],
@@ -125,6 +128,36 @@ def test_yaml_tags_are_not_run(tmp_path):
     file = write(yolo_set(tmp_path) / "data.yaml", f"nc: 2\nnames: !!python/object/apply:os.mkdir ['{tmp_path}/ran']")
     refused(tmp_path, f"{file}, line 2: YAML tags are not allowed")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("opening", ["[", "{a: ", "- "])
+def test_nested_yaml_is_refused_before_it_is_parsed_whole(tmp_path, opening):
+    file = write(yolo_set(tmp_path) / "data.yaml", "names:\n " + opening * 50_000)
+    started = time.process_time()
+    with pytest.raises(ValueError, match=f"{file.name}.*(nested past the limit of 32|nesting depth)"):
+        open_dataset(tmp_path, "train")
+    assert time.process_time() - started < 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("person\n\ncar\n", "line 2: a blank line between names"),
+        ("# ids\nperson\ncar\n\n\nbus\n", "line 4: a blank line between names"),
+        ("label\nperson\ncar\n", "line 1: 'label' may be a header or a class"),
+    ],
+)
+def test_class_names_whose_ids_are_unclear(tmp_path, text, cause):
+    refused(tmp_path, f"{write(yolo_set(tmp_path) / 'classes.txt', text)}, {cause}")
+
+
+@pytest.mark.parametrize("size", [(32, 40), (80, 32)])
+def test_sensors_of_very_different_shape(tmp_path, size):
+    file = write(yolo_set(tmp_path) / "visible/train/b.png", rgb(1, size))
+    refused(tmp_path, f"{file} is {size[0]}x{size[1]} and {tmp_path}/infrared/train/b.png is 40x32")
+    dataset = open_dataset(tmp_path, "train", stretch=True)
+    assert dataset[1][0].shape == (4, size[1], size[0])
+    assert "different shapes" in dataset.problems[0].kind
 
 
 def test_yaml_aliases_are_not_expanded(tmp_path):
@@ -161,7 +194,7 @@ def test_no_labels_found(tmp_path):
 
 def test_not_a_data_set(tmp_path):
     refused(tmp_path / "gone", "gone doesn't exist")
-    write(tmp_path / "infrared/a.png", thermal())
+    write(tmp_path / "holiday/a.png", thermal())
     refused(tmp_path, "no known layout")
     yolo_set(tmp_path / "one"), yolo_set(tmp_path / "two")
     refused(tmp_path, "holds several data sets")

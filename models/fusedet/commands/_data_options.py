@@ -22,6 +22,13 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
     "layout": (str, "--layout", "The layout's name, where a folder fits several."),
     "fold": (int, "--fold", "Which of VEDAI's folds gives the splits (1 by default)."),
     "holdout": (float, "--holdout", "The share held out of a set with neither val nor test (0.2 by default)."),
+    "authors_split": (
+        bool,
+        "--authors-split/--no-authors-split",
+        "Split the tri-modal set as its authors did. By default only for a converted checkpoint.",
+    ),
+    "sensor": (str, "--sensor", "The set has one sensor only, and this is it: thermal or rgb."),
+    "stretch": (bool, "--stretch", "Resize thermal to the RGB frame however much their shapes differ."),
     "skip_bad": (bool, "--skip-bad", "Leave out, and name, the pairs that would otherwise stop the run."),
 }
 

@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusedet.data.labels import Box
 
@@ -29,6 +29,8 @@ class ClassMap:
     """Where the names came from, for messages."""
     closed: bool = False
     """Label files hold ids, and one without a name is a fault."""
+    regions: Mapping[str, str] = field(default_factory=dict)
+    """Names that mark regions to ignore, each with the class that it is ignored for."""
 
     def __post_init__(self) -> None:
         self._indices = index_by_key(self.classes, self.origin)
@@ -41,6 +43,10 @@ class ClassMap:
 
     def index_of(self, name: str) -> int | None:
         return self._indices.get(class_key(name))
+
+    def region_of(self, name: str) -> int | None:
+        """The class for which a box of this name is a region to ignore."""
+        return self.index_of(self.regions[key]) if (key := class_key(name)) in self.regions else None
 
 
 def select(chosen: Sequence[str] | None, known: Sequence[str], origin: object) -> list[str]:

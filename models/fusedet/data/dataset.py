@@ -32,6 +32,12 @@ class Frame:
     channels: int = 4
     borders: tuple[int, int] = (0, 0)
     truncated: bool = False
+    sensor: str | None = None
+    """The frame's sensor if it has one only, and then `rgb` and `thermal` both name its file."""
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        return (self.sensor,) if self.sensor else modalities_in(self.channels)
 
 
 def _crop(pixels: np.ndarray, border: int) -> np.ndarray:
@@ -42,7 +48,7 @@ def read_planes(frame: Frame, options: DataOptions, modalities: Sequence[str] = 
     """Decode those of `modalities` that the frame has."""
     if frame.rgb.lower().endswith(".npy"):
         return {name: plane for name, plane in read_stack(frame.rgb, bgr=options.bgr).items() if name in modalities}
-    planes = {}
+    planes, modalities = {}, [name for name in modalities if name in frame.modalities]
     if "rgb" in modalities:
         planes["rgb"] = to_plane(_crop(read_pixels(frame.rgb, "RGB", mend=frame.truncated), frame.borders[0]))
     if "thermal" in modalities:
@@ -73,7 +79,7 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
     @property
     def modalities(self) -> tuple[str, ...]:
         """The image's channels, in order."""
-        return modalities_in(self.frames[0].channels if self.frames else 4)
+        return self.frames[0].modalities if self.frames else modalities_in(4)
 
     @property
     def stems(self) -> list[str]:

@@ -39,10 +39,14 @@ def split_name(name: str) -> tuple[str, str]:
     return (unicodedata.normalize("NFC", stem), dot + extension.lower()) if dot else (name, "")
 
 
+def stems_in(folder: Path, extensions: frozenset[str]) -> Iterator[str]:
+    names = (split_name(entry.name) for entry in entries(folder))
+    return (stem for stem, extension in names if extension in extensions)
+
+
 def holds(folder: Path, extensions: frozenset[str], ending: str = "") -> bool:
     """Whether a folder has a file of one of these types whose stem ends so."""
-    names = (split_name(entry.name) for entry in entries(folder))
-    return any(extension in extensions and stem.lower().endswith(ending.lower()) for stem, extension in names)
+    return any(stem.lower().endswith(ending.lower()) for stem in stems_in(folder, extensions))
 
 
 def natural_key(stem: str) -> list[str | int]:
@@ -66,5 +70,5 @@ def read_text(path: str | Path, limit: int | None = None) -> str:
 
 def read_lines(path: str | Path, limit: int | None = None) -> list[tuple[int, str]]:
     """The lines that aren't blank, stripped, with their numbers."""
-    numbered = enumerate(read_text(path, limit).splitlines(), start=1)
+    numbered = enumerate(read_text(path, limit).replace("\r\r\n", "\n").splitlines(), start=1)
     return [(number, line.strip()) for number, line in numbered if line.strip()]

@@ -1,8 +1,11 @@
 """Holding out frames of a set that ships no split to validate on."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+
+import numpy as np
 
 from fusedet.data.files import natural_key
 
@@ -31,3 +34,11 @@ def held_out_stems(stems: Iterable[str], share: float) -> set[str]:
             length = count * (run + 1) // runs - count * run // runs
             held.update(sequence[end - length : end])
     return held
+
+
+def authors_test_stems(labelled: Iterable[str]) -> set[str]:
+    """The tri-modal authors' test side: scikit-learn's `train_test_split(test_size=0.2, random_state=42)` of the
+    sorted names of the frames that have a box."""
+    ordered = sorted(labelled, key=lambda stem: f"{stem}.npy")
+    order = np.random.RandomState(42).permutation(len(ordered))
+    return {ordered[index] for index in order[: math.ceil(0.2 * len(ordered))]}

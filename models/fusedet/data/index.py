@@ -8,38 +8,75 @@ from functools import partial
 
 import numpy as np
 
-from fusedet.data.catalog import Catalog, Entry
+from fusedet.data.catalog import Catalog, Entry, is_coco
 from fusedet.data.dataset import Frame, PairedDataset
 from fusedet.data.images import Probe, open_stack, probe_image
+from fusedet.data.labels import Box
 from fusedet.data.problems import FAULT, Problem
 
 NO_OBJECTS = np.zeros((0, 5), np.float32)
 _CHUNK = 256
 _MAX_THREADS = 8
+_NOTICED_STRETCH = 1.1  # 4:3 against 5:4 is 1.07
+_MOST_STRETCH = 1.5  # 16:9 against 5:4 is 1.42, and 5:4 turned on its side 1.56
 
 
-def probe_pair(stem: str, rgb: str, thermal: str) -> tuple[Frame, Probe, list[Problem]]:
+def _misshape(size: tuple[float, float], other: tuple[float, float]) -> float:
+    """How many times wider one frame is than the other at the same height."""
+    ratio = size[0] * other[1] / (size[1] * other[0])
+    return max(ratio, 1 / ratio)
+
+
+def _shape_problems(frame: Frame, heat: Probe, stretch: bool) -> list[Problem]:
+    misshape = _misshape(frame.size, heat.size)
+    if misshape <= _NOTICED_STRETCH:
+        return []
+    sizes = "{} is {}x{} and {} is {}x{}".format(frame.rgb, *frame.size, frame.thermal, *heat.size)
+    if misshape > _MOST_STRETCH and not stretch:
+        raise ValueError(f"{sizes}: one is turned or cropped. If they do show the same view, give --stretch")
+    return [Problem("pairs of different shapes, thermal stretched to the RGB frame and not registered", sizes)]
+
+
+def probe_pair(stem: str, rgb: str, thermal: str, *, stretch: bool = False) -> tuple[Frame, Probe, list[Problem]]:
     """A pair as a frame without objects, what its thermal image is like, and the problems that it can be read with."""
     if rgb.lower().endswith(".npy"):
         height, width, channels = open_stack(rgb).shape
         colour = heat = Probe((width, height), channels=channels)
     else:
-        colour, heat = probe_image(rgb), probe_image(thermal)
+        colour = probe_image(rgb)
+        heat = colour if thermal == rgb else probe_image(thermal)
     cut_short = [path for path, probe in ((rgb, colour), (thermal, heat)) if probe.truncated]
     frame = Frame(stem, rgb, thermal, colour.size, NO_OBJECTS, NO_OBJECTS, colour.channels, truncated=bool(cut_short))
-    return frame, heat, [Problem("truncated JPEGs, read as far as they go", path) for path in cut_short]
+    problems = [Problem("truncated JPEGs, read as far as they go", path) for path in cut_short]
+    return frame, heat, problems + _shape_problems(frame, heat, stretch)
+
+
+def _check_declared(
+    entry: Entry, declared: tuple[float, float], sizes: list[tuple[int, int]], boxes: list[Box]
+) -> None:
+    """A size that is neither image's is believed if they were resized from it: same shape, and the boxes fit."""
+    fit = all(c[2] <= 1.1 * declared[0] and c[3] <= 1.1 * declared[1] for box in boxes if (c := box.corners))
+    if not fit or all(_misshape(declared, size) > 1.02 for size in sizes):
+        raise ValueError(
+            f"{entry.label}: gives {entry.label_stem} the size {declared[0]:g}x{declared[1]:g}, but {entry.rgb} is "
+            f"{sizes[0][0]}x{sizes[0][1]}, so it is unclear whose pixels the boxes are in"
+        )
 
 
 def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
-    boxes = catalog.read_boxes(entry.stem, entry.label)
-    frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal)
+    boxes = catalog.read_boxes(entry.label_stem, entry.label)
+    frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal, stretch=catalog.options.stretch)
     layout, class_map = catalog.layout, catalog.class_map
     borders = layout.borders.get(frame.size, 0), layout.borders.get(heat.size, 0)
     width, height = (side - 2 * borders[0] for side in frame.size)
 
-    on_thermal = entry.drawn_on == "thermal" or catalog.declared_size(entry) == heat.size
-    drawn_size, border = (heat.size, borders[1]) if on_thermal else (frame.size, borders[0])
-    drawn_width, drawn_height = (1, 1) if layout.reader == "yolo" else (side - 2 * border for side in drawn_size)
+    drawn_size, border = (heat.size, borders[1]) if entry.drawn_on == "thermal" else (frame.size, borders[0])
+    declared = catalog.declared_size(entry)
+    if declared and boxes and declared not in (frame.size, heat.size):
+        _check_declared(entry, declared, [frame.size, heat.size], boxes)
+        problems.append(Problem("images of another size than their COCO file gives, boxes scaled to fit", entry.rgb))
+    normalised = layout.reader == "yolo" and not is_coco(entry.label or "")
+    drawn_width, drawn_height = (1, 1) if normalised else (side - 2 * border for side in declared or drawn_size)
     objects: list[tuple[float, ...]] = []
     crowds: list[tuple[float, ...]] = []
     for box in boxes:
@@ -47,7 +84,9 @@ def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
             problems.append(Problem("objects that are only a point, left out", box.where))
             continue
         name = class_map.name_of(box)
-        label = class_map.index_of(name)
+        label, crowd = class_map.index_of(name), box.crowd
+        if label is None:
+            label, crowd = class_map.region_of(name), True
         x1, x2 = (min(max((x - border) * width / drawn_width, 0), width) for x in box.corners[0::2])
         y1, y2 = (min(max((y - border) * height / drawn_height, 0), height) for y in box.corners[1::2])
         if label is None:
@@ -55,9 +94,10 @@ def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
         elif min(x2 - x1, y2 - y1) < 0.01:  # not 0: float32 must keep the sides apart
             problems.append(Problem("boxes with no area inside the image, left out", box.where))
         else:
-            (crowds if box.crowd else objects).append((x1, y1, x2, y2, label))
+            (crowds if crowd else objects).append((x1, y1, x2, y2, label))
     kept, ignored = (np.array(rows, np.float32) if rows else NO_OBJECTS for rows in (objects, crowds))
-    return replace(frame, size=(width, height), objects=kept, crowds=ignored, borders=borders), problems
+    frame = replace(frame, size=(width, height), objects=kept, crowds=ignored, borders=borders, sensor=catalog.sensor)
+    return frame, problems
 
 
 def _index_chunk(catalog: Catalog, entries: list[Entry]) -> tuple[list[Frame], list[Problem]]:

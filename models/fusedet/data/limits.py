@@ -6,6 +6,7 @@ MAX_BOXES = 10_000
 MAX_CLASSES = 10_000
 MAX_LABEL_BYTES = 16 * 2**20
 MAX_YAML_BYTES = 2**20
+MAX_YAML_DEPTH = 32
 
 
 def check_image_size(path: object, width: int, height: int) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 from fusedet.data.catalog import Catalog
 from fusedet.data.dataset import PairedDataset
-from fusedet.data.find.discovery import UNSPLIT, split_called
-from fusedet.data.holdout import held_out_stems
+from fusedet.data.files import read_bytes
+from fusedet.data.find.found import UNSPLIT, split_called
+from fusedet.data.holdout import authors_test_stems, held_out_stems
 from fusedet.data.index import index_split
 from fusedet.data.options import DataOptions
+from fusedet.data.overlap import overlap
 from fusedet.data.problems import announce, log
 
 
@@ -32,16 +34,30 @@ def open_whole(catalog: Catalog, split: str) -> PairedDataset:
     return dataset
 
 
+def sides(catalog: Catalog, whole: PairedDataset) -> tuple[PairedDataset, PairedDataset]:
+    """The frames to train on and those held out, of a set that ships no split to validate on."""
+    if catalog.options.authors_split:
+        entries = catalog.entries(whole.split)[0]  # not the frames: leaving a bad one out would reshuffle the rest
+        stems = {entry.stem for entry in entries if entry.label and read_bytes(entry.label).strip()}
+        held = authors_test_stems(stems)
+    else:
+        stems, held = set(whole.stems), held_out_stems(whole.stems, catalog.options.holdout)
+    whole = replace(whole, held_out=True)
+    return whole.subset(stems - held), whole.subset(held)
+
+
 def hold_out(catalog: Catalog) -> tuple[PairedDataset, PairedDataset]:
-    whole = replace(open_whole(catalog, training_split(catalog)), held_out=True)
-    held = held_out_stems(whole.stems, catalog.options.holdout)
-    return whole.subset(set(whole.stems) - held), whole.subset(held)
+    return sides(catalog, open_whole(catalog, training_split(catalog)))
 
 
 def open_split(catalog: Catalog, split: str) -> PairedDataset:
     name = split_called(split)
+    if catalog.options.authors_split and name == "test":
+        name = "val"
     if UNSPLIT in catalog.splits and name in ("train", "val"):
         return hold_out(catalog)[name == "val"]
+    if UNSPLIT in catalog.splits and name == catalog.found.root.name.lower():
+        name = UNSPLIT
     if name == "val":
         name = validation_split(catalog) or name
     return open_whole(catalog, name)
@@ -61,13 +77,14 @@ def open_splits(path: str | Path, **options: Any) -> tuple[PairedDataset, Paired
     catalog = Catalog(path, DataOptions(**options))
     if name := validation_split(catalog):
         train, val = open_whole(catalog, "train"), open_whole(catalog, name)
-        if shared := {frame.rgb for frame in train.frames} & {frame.rgb for frame in val.frames}:
-            log.warning("%d frames are in both train and %s, which inflates scores: %s", len(shared), name, min(shared))
     else:
         train, val = hold_out(catalog)
         if not val.frames:
             raise ValueError(f"{path}: one pair is too few to hold any out")
-        log.warning("%s ships no val or test split: holding out %d frames in contiguous runs", path, len(val))
+        how = "as its authors did" if catalog.options.authors_split else "in contiguous runs"
+        log.warning("%s ships no val or test split: holding out %d frames %s", path, len(val), how)
+    val.problems = val.problems + (shared := overlap(train.frames, val.frames, name or "val"))
+    announce(shared, skip_bad=False)
     if not any(len(frame.objects) for frame in train.frames):
         raise ValueError(f"{path}: the training frames have no box of the classes {', '.join(train.classes)}")
     if train.modalities != val.modalities:

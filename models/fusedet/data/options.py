@@ -22,14 +22,21 @@ class DataOptions:
     """Which of VEDAI's folds gives the splits."""
     holdout: float = 0.2
     """The share of frames held out where the set ships neither val nor test."""
+    authors_split: bool | None = None
+    """Split the tri-modal set as its authors did, in place of a hold-out. By default only for a model of theirs."""
+    sensor: str | None = None
+    """The set has this sensor only, whatever lies beside it, and a folder called `images` is this sensor's."""
+    stretch: bool = False
+    """Resize thermal to the RGB frame however much their shapes differ."""
     skip_bad: bool = False
     """Leave out, and name, the pairs that would otherwise stop the run."""
 
     def __post_init__(self) -> None:
         if isinstance(self.classes, str) or (self.classes is not None and not self.classes):
             raise ValueError(f"classes must be a list of one or more names, got {self.classes!r}")
-        if self.labels not in (None, "rgb", "thermal"):
-            raise ValueError(f"labels must be 'rgb' or 'thermal', got {self.labels!r}")
+        for name in ("labels", "sensor"):
+            if getattr(self, name) not in (None, "rgb", "thermal"):
+                raise ValueError(f"{name} must be 'rgb' or 'thermal', got {getattr(self, name)!r}")
         bounds = self.thermal_range
         if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
             raise ValueError(f"thermal_range must be (low, high) with low < high, got {bounds!r}")

@@ -2,22 +2,27 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fusedet.data.catalog import Catalog
+from fusedet.data.catalog import Catalog, Entry
 from fusedet.data.dataset import PairedDataset
 from fusedet.data.files import read_text
-from fusedet.data.find.discovery import split_called
+from fusedet.data.find.found import UNSPLIT, split_called
 from fusedet.data.opening import hold_out, open_split, open_whole, training_split, validation_split
 from fusedet.data.options import DataOptions
-from fusedet.data.problems import log, some_of
+from fusedet.data.overlap import overlap
+from fusedet.data.problems import announce, log, some_of
 from fusedet.files import run_folder, write_atomically
+from fusedet.nets.weights import read_weights
 
 RECORD_NAME = "data.json"
 _FORMAT_VERSION = 1
 _CAMERA_OPTIONS = ("bgr", "thermal_range")
+_SET_OPTIONS = ("classes", "labels", "fold", "holdout", "sensor", "stretch")
 
 
 def save_data_record(run: Path, train: PairedDataset, val: PairedDataset) -> None:
@@ -64,31 +69,59 @@ def inherit_options(
     return DataOptions(**inherited, **given)
 
 
-def _catalog_as_trained(record: dict[str, Any], path: Path, given: dict[str, Any]) -> Catalog:
+def _catalog_as_trained(record: dict[str, Any], path: Path, given: dict[str, Any], need_labels: bool) -> Catalog:
+    catalog = partial(Catalog, path, need_labels=need_labels)
     if record.get("path") == str(path.resolve()):
-        return Catalog(path, inherit_options(record, given, tuple(asdict(DataOptions()))))
+        return catalog(inherit_options(record, given, tuple(asdict(DataOptions()))))
     # The same layout elsewhere may well be the same set on another machine, where another fold would leak.
-    alike = record and Catalog(path, DataOptions(**given)).layout.name == record["layout"]
-    names = (*_CAMERA_OPTIONS, "classes", "labels", "fold", "holdout") if alike else _CAMERA_OPTIONS
-    return Catalog(path, inherit_options(record, given, names))
+    alike = record and catalog(DataOptions(**given)).layout.name == record["layout"]
+    names = (*_CAMERA_OPTIONS, *_SET_OPTIONS) if alike else _CAMERA_OPTIONS
+    return catalog(inherit_options(record, given, names))
+
+
+def _training_entries(record: dict[str, Any], dataset: PairedDataset) -> list[Entry]:
+    """The files that a run trained on. Where those can't be found, the training split of the set that is scored."""
+    with suppress(ValueError, OSError, KeyError, TypeError):
+        catalog, stems = Catalog(record["path"], DataOptions(**record["options"])), set(record["train"])
+        return [entry for entry in catalog.entries(training_split(catalog))[0] if entry.stem in stems]
+    with suppress(ValueError, OSError, KeyError):
+        if dataset.split not in ("train", UNSPLIT):
+            return Catalog(dataset.path, dataset.options).entries("train")[0]
+    return []
 
 
 def warn_if_trained_on(run: Path, dataset: PairedDataset) -> None:
-    """A copy of the set that is split another way would flatter the model."""
+    """Overlapping splits, or a copy of the set that is split another way, would flatter the model."""
     record = load_data_record(run)
+    entries = [e for e in _training_entries(record, dataset) if Path(e.rgb).exists() and Path(e.thermal).exists()]
+    announce(overlap(entries, dataset.frames, "the scored split"), skip_bad=False)
     trained = set(record.get("train", ()))
     # Where train and val share stems, as in sets that number each split from 1, stems tell nothing.
     if trained.isdisjoint(record.get("val", ())) and (seen := sorted(trained.intersection(dataset.stems))):
         log.warning("%d of these frames have the stems of frames the run trained on: %s", len(seen), some_of(seen))
 
 
-def open_as_trained(run: Path, path: Path, split: str, given: dict[str, Any]) -> PairedDataset:
+def _is_converted(run: Path) -> bool:
+    """Only `fusedet convert` makes a model with the authors' fusion and their scaling."""
+    config = read_weights(run)[1]
+    return config.get("fusion") == "cmx" and bool(config.get("short_side"))
+
+
+def open_as_trained(
+    run: Path, path: Path, split: str, given: dict[str, Any], *, need_labels: bool = True
+) -> PairedDataset:
     """Open a split with a run's data options. Where training held frames out, "val" is exactly those."""
     record, side = load_data_record(run), split_called(split)
-    catalog = _catalog_as_trained(record, path, given)
+    catalog = _catalog_as_trained(record, path, given, need_labels)
+    if side == "val" and len(catalog.splits) == 1 and not catalog.found.label_places:
+        return open_whole(catalog, *catalog.splits)  # new frames: none of them was trained on
+    chosen = given.keys() & {"holdout", "authors_split"}
+    if catalog.has_authors_split and not chosen and not record.get("held_out") and _is_converted(run):
+        log.warning("this is a model of the tri-modal authors, so the set is split as they split it")
+        catalog.options = replace(catalog.options, authors_split=True)
     if validation_split(catalog) or side not in ("train", "val"):
         return open_split(catalog, split)
-    if record.get("held_out") and "holdout" not in given:
+    if record.get("held_out") and not chosen:
         whole = replace(open_whole(catalog, training_split(catalog)), held_out=True)
         if recorded := whole.subset(record[side]):
             if gone := sorted(set(record[side]) - set(recorded.stems)):

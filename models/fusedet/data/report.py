@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from fusedet.console import Console
 from fusedet.data.catalog import Catalog
 from fusedet.data.dataset import PairedDataset
-from fusedet.data.holdout import held_out_stems
 from fusedet.data.index import index_split
-from fusedet.data.opening import training_split, validation_split
+from fusedet.data.opening import sides, training_split, validation_split
+from fusedet.data.overlap import overlap
 from fusedet.data.problems import FAULT, Problem, by_kind, some_of
 from fusedet.prediction.drawing import caption, sheet, side_by_side
 
@@ -34,20 +34,34 @@ def index_all(catalog: Catalog) -> tuple[list[PairedDataset], list[Problem]]:
             problems.append(
                 Problem(FAULT if needed else "splits that can't be read and training doesn't need", str(error))
             )
-    return datasets, problems
+    return datasets, problems + _split_problems(catalog, datasets)
+
+
+def _split_problems(catalog: Catalog, datasets: Sequence[PairedDataset]) -> list[Problem]:
+    if training_split(catalog) not in catalog.splits:
+        return [Problem("sets with no train split, which can be scored but not trained on", str(catalog.path))]
+    scored = {dataset.split: dataset for dataset in datasets if dataset.split in ("val", "test")}
+    train = next((dataset for dataset in datasets if dataset.split == training_split(catalog)), None)
+    if not train:
+        return []
+    if not validation_split(catalog):
+        train, scored["val"] = sides(catalog, train)
+    return [problem for name, other in scored.items() for problem in overlap(train.frames, other.frames, name)]
 
 
 def _validation(catalog: Catalog, datasets: Sequence[PairedDataset]) -> str:
     if name := validation_split(catalog):
         return f"the split {name}"
-    stems = [stem for dataset in datasets if dataset.split == training_split(catalog) for stem in dataset.stems]
-    return f"no split for it, so training holds out {len(held_out_stems(stems, catalog.options.holdout))} frames"
+    held = sum(len(sides(catalog, dataset)[1]) for dataset in datasets if dataset.split == training_split(catalog))
+    return f"no split for it, so training holds out {held} frames"
 
 
 def print_summary(catalog: Catalog, datasets: Sequence[PairedDataset]) -> None:
     classes = catalog.class_map.classes
     sizes = Counter(frame.size for dataset in datasets for frame in dataset.frames)
     print(f"layout: {catalog.layout.name}, in {catalog.found.root}")
+    if catalog.found.described_by:
+        print(f"splits: from {catalog.found.described_by}")
     for dataset in datasets:
         files = catalog.splits[dataset.split]
         places = {**files.images, "labels": catalog.label_places(files)[1]}

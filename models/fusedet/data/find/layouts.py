@@ -7,10 +7,8 @@ for a sensor's folder name and `{split}` for a split's name. Templates are tried
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-SENSOR_NAMES = {
-    "rgb": "visible|rgb|vi|vis|images|images_?rgb",
-    "thermal": "infrared|ir|thermal|lwir|trm|images_?ir",
-}
+from fusedet.data.find.sensors import SENSOR_NAMES
+
 SPLIT_ALIASES = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 
 PAIRED_FOLDERS = (
@@ -26,7 +24,15 @@ PAIRED_FOLDERS = (
     "images/{sensor}",
     "{sensor}",
 )
-SPLIT_LISTS = (r"meta/{split}\.txt", r"ImageSets/Main/{split}\.txt", r"(?=train|val|test){split}\.txt")
+# The last is the set's own folder.
+LONE_FOLDERS = (*PAIRED_FOLDERS, "JPEGImages", "(?=train|val|test){split}", "")
+SPLIT_LISTS = (
+    r"meta/{split}\.txt",
+    r"ImageSets/Main/{split}\.txt",
+    r"(?=train|val|test){split}\.txt",
+    r"fold{fold}{split}\.txt",
+    r"align_{split}\.txt",
+)
 
 
 def _label_folders(name: str) -> tuple[str, ...]:
@@ -40,20 +46,24 @@ def _label_folders(name: str) -> tuple[str, ...]:
 class Layout:
     name: str
     reader: str
-    """The label format: "yolo", "voc", "vedai" or "coco"."""
+    """The label format: "coco", or a key of `FILE_READERS`. Where it is "yolo", the files may show it to be another."""
     labels: tuple[str, ...]
     images: tuple[str, ...] = PAIRED_FOLDERS
     lists: tuple[str, ...] = SPLIT_LISTS
     """Files that list each split's stems, where the images of all splits share a folder."""
     sensors: Mapping[str, str] = field(default_factory=lambda: SENSOR_NAMES)
     endings: Mapping[str, str] = field(default_factory=dict)
-    """What follows the stem in the names of the "rgb", "thermal" and "labels" files."""
+    """By sensor, the ending of file names that tells this set from others."""
     stacked: bool = False
     """One `.npy` file holds all the modalities."""
     drawn_on: str = "rgb"
     """The image whose pixels a label shared by both sensors is in."""
     classes: tuple[str, ...] = ()
     spellings: Mapping[str, str] = field(default_factory=dict)
+    regions: Mapping[str, str] = field(default_factory=dict)
+    """Names that mark regions to ignore unless they are in the class list, each with the class it is ignored for."""
+    sparse: bool = False
+    """Only some frames were labelled, so one with no label file is not background."""
     borders: Mapping[tuple[int, int], int] = field(default_factory=dict)
     """The width of the blank border around images of a given size."""
 
@@ -72,7 +82,15 @@ _VEDAI_CODES = {
 _COCO_FILE = r"(?:instances?_|annotations?_)?{split}(?:_annotations?|[_.]coco)?\.json"
 _ONLY_COCO_FILE = r"_?(?:annotations?|instances|labels|coco)(?:\.coco|_default)?\.json"
 
-YOLO = Layout("yolo", "yolo", _label_folders("labels"))
+YOLO = Layout("yolo", "yolo", _label_folders("(?:labels|labelTxt)"))
+KAIST = Layout(  # its folders are found by `find_kaist`
+    "kaist",
+    "voc",
+    labels=(),
+    classes=("person",),
+    regions=dict.fromkeys(("people", "person?", "person?a", "cyclist", "ignore"), "person"),
+    sparse=True,
+)
 
 LAYOUTS = (
     Layout(
@@ -91,7 +109,7 @@ LAYOUTS = (
         images=("JPEGImages",),
         labels=("Annotations",),
         lists=(r"align_{split}\.txt", r"ImageSets/Main/(?:align_)?{split}\.txt"),
-        endings={"rgb": "_RGB", "thermal": "_PreviewData", "labels": "_PreviewData"},
+        endings={"rgb": "_RGB", "thermal": "_PreviewData"},
         drawn_on="thermal",
         classes=("person", "car", "bicycle"),
     ),

@@ -1,0 +1,148 @@
+"""A data YAML's `train`, `val` and `test` decide which frames are read."""
+
+import shutil
+
+import pytest
+
+from fusedet.data import open_dataset, open_splits
+from tests.data.builders import BOX, assert_frame, coco, noise, pairs, refused, voc, write, yolo_set
+
+NAMES = "\nnames: [person, car]\n"
+
+
+@pytest.fixture
+def root(tmp_path):
+    return yolo_set(tmp_path / "set", {"train": "abc", "val": "de", "test": "f", "night": "gh"})
+
+
+def stems(path, **options):
+    return ["".join(side.stems) for side in open_splits(path, **options)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("train: visible/train\nval: visible/test", ["abc", "f"]),
+        ("train: visible/train\nval:\ntest: visible/night", ["abc", "gh"]),
+        ("train: visible/train\nval: visible/val\ntest: /gone/test", ["abc", "de"]),
+        ("train: visible/train\nval: null", ["ab", "c"]),
+        ("train: [visible/train, visible/val]\nvalid: infrared/night/", ["abcde", "gh"]),
+        ("path: ROOT\ntrain: [visible/night, some.txt]\nval: visible\\val", ["acgh", "de"]),
+        ("train: some.txt\nval: ROOT/visible/night", ["ac", "gh"]),
+        ("train: stems.txt\nval: visible/night", ["bd", "gh"]),
+        ("train: ../visible/night\nval: ../visible/test", ["gh", "f"]),
+        ("path: /elsewhere/set\ntrain: visible/night\nval: visible/test", ["gh", "f"]),
+        ("train: C:\\data\\set\\visible\\night\nval: C:\\data\\set\\visible\\test", ["gh", "f"]),
+        ("train: visible/night\ntrain_ir: infrared/night\nval_rgb: visible/test", ["gh", "f"]),
+    ],
+)
+@pytest.mark.parametrize("given", ["set/data.yaml", "set", "."])
+def test_forms(root, text, expected, given):
+    write(root / "some.txt", f"./visible/train/a.png\r\n{root}/visible/train/c.png\r\n")
+    write(root / "stems.txt", "b\nd\n")
+    write(root / "data.yaml", text.replace("ROOT", str(root)) + NAMES)
+    assert stems(root.parent / given) == expected
+    assert_frame(open_splits(root.parent / given)[0], 0, int(expected[0] == "bd"), "car")
+
+
+def test_the_set_beside_the_file_is_not_taken_for_the_one_it_names(root, tmp_path):
+    other = yolo_set(tmp_path / "other", {"train": "xy", "val": "z"})
+    file = write(root / "data.yaml", f"train: {other}/visible/train\nval: {other}/visible/val")
+    assert stems(file) == ["xy", "z"]
+    assert open_dataset(file, "val").classes == ["person", "car"]
+    refused(write(file, "path: /gone\ntrain: visible/train"), "`train` names /gone/visible/train")
+    refused(write(file, "path: /gone" + NAMES), "`path` names /gone")
+    refused(write(file, "train: visible/train\nval: visible/day").parent, f"`val` names {root}/visible/day")
+
+
+def test_a_folder_whose_yaml_is_another_machines(root):
+    write(root / "data.yaml", "train: /mnt/copy/visible/night\nval: /mnt/copy/visible/test")
+    assert stems(root) == ["gh", "f"]
+
+
+def test_yamls_that_disagree_are_refused(root):
+    write(root / "rgb.yaml", "train: visible/train\nval: visible/test")
+    write(root / "ir.yaml", "train: infrared/train\nval: infrared/test\ntest: infrared/night")
+    assert stems(root) == ["abc", "f"]
+    file = write(root / "ir.yaml", "train: infrared/train\nval: infrared/night")
+    refused(root, f"{file} and {root}/rgb.yaml give different splits")
+    assert stems(file) == ["abc", "gh"]
+
+
+@pytest.mark.parametrize("thermal", ["visible/train", "./labels/../visible/train", "link", "list.txt"])
+def test_one_folder_for_both_sensors_is_refused(root, thermal):
+    (root / "link").symlink_to(root / "visible/train")
+    write(root / "list.txt", "visible/train/b.png")
+    refused(write(root / "data.yaml", f"train: visible/train\ntrain_ir: {thermal}"), "both the RGB and the thermal")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "%YAML:1.0\n---\nH: !!opencv-matrix\n   rows: 3\n",
+        "camera: caf\xe9".encode("latin-1"),
+        "a: 1\n---\nb: 2\n",
+        "train:\n  epochs: 3\nval: true\nmean_rgb: [1, 2, 3]\n",
+        "data: [" + "0.123456, " * 120_000 + "]",
+    ],
+    ids=["opencv", "latin-1", "documents", "trainer", "large"],
+)
+def test_unrelated_yaml_is_no_obstacle(root, text, caplog):
+    write(root / "other.yaml", text)
+    assert stems(root) == ["abc", "de"]
+    assert not caplog.text
+
+
+def test_a_data_yaml_that_cannot_be_read_is_not_passed_over(root):
+    write(root / "data.yaml", "train: visible/night".encode("utf-16"))
+    refused(root, "data.yaml: not UTF-8")
+
+
+@pytest.mark.parametrize(
+    ("visible", "infrared", "labels", "text"),
+    [
+        ("images/a/{}.png", "image/a/{}.png", "labels/a/{}.txt", "train: images/a\ntrain_ir: image/a"),
+        ("a_rgb/images/{}.png", "a_ir/images/{}.png", "a_rgb/labels/{}.txt", "train: a_rgb/images"),
+        ("images/visible/{}.png", "images/infrared/{}.png", "labels/{}.txt", "train: images/visible"),
+        ("images/visible/{}.png", "images/infrared/{}.png", "labels/{}.txt", "train: images"),
+        ("images/{}_co.png", "images/{}_ir.png", "labels/{}.txt", "train: images"),
+        ("images/{}_co.png", "images/{}_ir.png", "labels/{}.txt", "train: list.txt"),
+        ("a/{}_RGB.png", "b/{}_PreviewData.png", "a/{}_RGB.txt", "train_rgb: a\ntrain_ir: b"),
+    ],
+)
+def test_the_twin_is_found_or_named(tmp_path, visible, infrared, labels, text):
+    write(pairs(tmp_path, "xy", visible, infrared, labels) / "list.txt", "\n".join(map(visible.format, "xy")))
+    dataset = open_dataset(write(tmp_path / "data.yaml", text + NAMES), "train")
+    assert (dataset.stems, dataset.problems) == (["x", "y"], [])
+    assert_frame(dataset, 1, 1, "car")
+
+
+def test_a_split_without_its_twin_is_refused(root):
+    shutil.rmtree(root / "infrared/night")
+    refused(write(root / "data.yaml", "train: visible/train\nval: visible/night"), "no thermal twin")
+
+
+def test_stems_that_repeat_between_folders(tmp_path):
+    for flight in ("east", "west"):
+        pairs(tmp_path / flight, "12")
+    write(tmp_path / "west/labels/2.txt", "0 0.5 0.5 0.5 0.5")
+    dataset = open_dataset(write(tmp_path / "data.yaml", "train: [east/visible, west/visible]" + NAMES), "train")
+    assert dataset.stems == ["east_1", "east_2", "west_1", "west_2"]
+    assert_frame(dataset, 1, 1, "car")
+    assert_frame(dataset, 3, 1, "person")
+
+
+@pytest.mark.parametrize("second_key", ["", "\nval_ir: infrared/test"])
+@pytest.mark.parametrize(("name", "content"), [("Annotations/f.xml", voc(("car", BOX))), ("test.json", coco("f"))])
+def test_other_label_formats(root, name, content, second_key):
+    shutil.rmtree(root / "labels")
+    write(root / name, content)
+    write(root / "infrared/test/f.png", noise(16, 20) * 0 + 200)  # the boxes are in the RGB image's pixels
+    assert_frame(open_dataset(write(root / "data.yaml", "val: visible/test" + second_key), "val"), 0, 0, "car")
+
+
+def test_stacked_frames(tmp_path):
+    for split in ("day", "night"):
+        write(tmp_path / f"images/{split}/{split}.npy", noise(8, 8, 5))
+        write(tmp_path / f"labels/{split}/{split}.txt", "0 0.5 0.5 0.5 0.5")
+    assert stems(write(tmp_path / "data.yaml", "train: images/night\nval: images/day")) == ["night", "day"]
