@@ -12,5 +12,5 @@ def channels_of(modalities: Iterable[str]) -> list[int]:
 
 
 def modalities_in(channels: int) -> tuple[str, ...]:
-    """The modalities of an image with this many channels."""
-    return tuple(modality for modality, own in CHANNELS.items() if own.stop <= channels)
+    """The modalities of an image with this many channels. A lone channel is thermal."""
+    return tuple(modality for modality, own in CHANNELS.items() if own.stop <= channels) or ("thermal",)

@@ -49,7 +49,8 @@ def panels(image: torch.Tensor) -> list[Image.Image]:
     """A (C, H, W) image's modalities as RGB pictures. Small frames are enlarged so that text fits on them."""
     zoom = -(-_SMALLEST_PANEL // max(image.shape[1:]))
     pixels = image.detach().float().clamp(0, 1).mul(255).round().byte().cpu()
-    pictures = [to_pil_image(pixels[CHANNELS[name]]).convert("RGB") for name in modalities_in(len(pixels))]
+    planes = pixels.split([len(CHANNELS[name]) for name in modalities_in(len(pixels))])
+    pictures = [to_pil_image(plane).convert("RGB") for plane in planes]
     return [picture.resize((picture.width * zoom, picture.height * zoom)) for picture in pictures]
 
 

@@ -11,7 +11,8 @@ import torch
 from fusedet.data.dataset import Frame, read_frame
 from fusedet.data.files import IMAGE_EXTENSIONS, holds, split_name
 from fusedet.data.find.layouts import LAYOUTS
-from fusedet.data.find.pairing import Listing, files_in, pairing_fault
+from fusedet.data.find.pairing import Listing, files_in, paired, pairing_fault
+from fusedet.data.find.sensors import holds_both_sensors
 from fusedet.data.images import read_pixels
 from fusedet.data.index import probe_pair
 from fusedet.data.options import DataOptions
@@ -70,7 +71,7 @@ def _checked(pairs: Iterable[tuple[str, str, str]], problems: list[Problem], opt
     frames = []
     for pair in pairs:
         try:
-            frame, _, found = probe_pair(*pair)
+            frame, _, found = probe_pair(*pair, stretch=options.stretch)
         except (ValueError, OSError) as fault:
             problems.append(Problem(FAULT, str(fault)))
         else:
@@ -85,6 +86,8 @@ def _checked(pairs: Iterable[tuple[str, str, str]], problems: list[Problem], opt
 
 def _folders(rgb_folder: Path, thermal_folder: Path, extensions: frozenset[str], options: DataOptions) -> Source:
     rgb, thermal = (Listing(files_in(folder), extensions) for folder in (rgb_folder, thermal_folder))
+    if not rgb_folder.samefile(thermal_folder):
+        rgb, thermal = paired(rgb, thermal)
     problems = [Problem("not images, left out", stray) for stray in sorted({*rgb.strays, *thermal.strays})]
     pairs = []
     for stem in sorted(rgb.paths.keys() | thermal.paths.keys()):
@@ -111,7 +114,7 @@ def _kind(path: Path) -> str:
 
 def _is_data_set(folder: Path) -> bool:
     """A set's top folder may hold a stray picture, such as a sheet from `fusedet inspect`."""
-    return sum(child.is_dir() for child in folder.iterdir()) >= 2
+    return sum(child.is_dir() for child in folder.iterdir()) >= 2 or holds_both_sensors(folder)
 
 
 def open_source(
@@ -120,7 +123,9 @@ def open_source(
     """Check the inputs of a model with these modalities. One sensor's files are enough for a model of one sensor."""
     kind = _kind(first)
     if second is None and (kind == "data set" or (kind == "folder of images" and _is_data_set(first))):
-        dataset = open_as_trained(run, first, split, given)
+        dataset = open_as_trained(run, first, split, given, need_labels=False)
+        if missing := [name for name in modalities if name not in dataset.modalities]:
+            raise ValueError(f"this model reads {missing[0]}, and {first} has only {', '.join(dataset.modalities)}")
         return Source(_shots(dataset.frames, dataset.options), len(dataset))
     if second is not None:
         if empty := next((path for path in (first, second) if path.is_dir() and _kind(path) == "data set"), None):
