@@ -6,6 +6,8 @@ import sys
 
 import typer
 
+from fusedet.console import guarded_streams, printable
+
 app = typer.Typer(
     help="Train, evaluate and ship multispectral detectors.",
     no_args_is_help=True,
@@ -15,7 +17,7 @@ app = typer.Typer(
 
 for _module in pkgutil.iter_modules(__path__):
     if not _module.name.startswith("_"):
-        app.command(_module.name)(importlib.import_module(f"{__name__}.{_module.name}").command)
+        app.command(_module.name)(guarded_streams()(importlib.import_module(f"{__name__}.{_module.name}").command))
 
 
 def main() -> None:
@@ -24,4 +26,4 @@ def main() -> None:
     try:
         app()
     except (ValueError, OSError) as refusal:
-        sys.exit(f"fusedet: {refusal}")
+        sys.exit(printable(f"fusedet: {refusal}"))

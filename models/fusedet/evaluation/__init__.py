@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from faster_coco_eval import COCO, COCOeval_faster
-from rich.console import Console
 from rich.progress import track
 from torch import nn
 from torch.utils.data import DataLoader
 
+from fusedet.console import Console
 from fusedet.data.classes import class_key, index_by_key
 from fusedet.data.dataset import PairedDataset
 from fusedet.modalities import CHANNELS

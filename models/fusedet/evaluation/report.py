@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from fusedet.console import Console
 from fusedet.data.classes import class_key
 from fusedet.evaluation import RECALLS, ClassScores, Scores
 from fusedet.files import write_atomically

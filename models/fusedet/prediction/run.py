@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch.nn.functional as F
-from rich.console import Console
 from rich.progress import track
 from torchvision.ops import box_convert
 
 from fusedet.boxes import Boxes
+from fusedet.console import Console
 from fusedet.files import claim, write_atomically
 from fusedet.nets.detector import Detector
 from fusedet.prediction.drawing import heat_map_sheet, side_by_side

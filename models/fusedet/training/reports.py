@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from matplotlib.figure import Figure
-from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+from fusedet.console import Console
 
 Row = dict[str, float]
 SCORES = ("mAP50", "mAP75", "mAP")
