@@ -141,6 +141,16 @@ def test_other_label_formats(root, name, content, second_key):
     assert_frame(open_dataset(write(root / "data.yaml", "val: visible/test" + second_key), "val"), 0, 0, "car")
 
 
+def test_labels_are_neither_borrowed_nor_passed_over(tmp_path):
+    pairs(pairs(tmp_path, "a") / "extra", "a", labels=None)
+    file = write(tmp_path / "data.yaml", "train: visible\nval: extra/visible" + NAMES)
+    refused(file, "found no labels for the split 'val'", "val")
+    write(tmp_path / "extra/Annotations/a.xml", voc(("car", BOX)))
+    refused(file, "names sets of different layouts")
+    (tmp_path / "extra/infrared").rename(tmp_path / "extra/heat")
+    refused(write(file, "train: visible\nval: extra/visible\nval_ir: extra/heat"), "its labels aren't yolo")
+
+
 def test_stacked_frames(tmp_path):
     for split in ("day", "night"):
         write(tmp_path / f"images/{split}/{split}.npy", noise(8, 8, 5))

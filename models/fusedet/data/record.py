@@ -103,8 +103,10 @@ def warn_if_trained_on(run: Path, dataset: PairedDataset) -> None:
 
 def _is_converted(run: Path) -> bool:
     """Only `fusedet convert` makes a model with the authors' fusion and their scaling."""
-    config = read_weights(run)[1]
-    return config.get("fusion") == "cmx" and bool(config.get("short_side"))
+    with suppress(ValueError, OSError):  # whoever loads the weights reports them
+        config = read_weights(run)[1]
+        return config.get("fusion") == "cmx" and bool(config.get("short_side"))
+    return False
 
 
 def open_as_trained(

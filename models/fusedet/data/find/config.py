@@ -78,5 +78,8 @@ def find_data(path: Path, options: DataOptions, *, need_labels: bool = True) -> 
         )
     if found.layout in (YOLO, KAIST):
         reader = _label_format([place for place in dict.fromkeys(found.label_places) if place.is_dir()])
-        return replace(found, layout=replace(found.layout, reader=reader))
+        found = replace(found, layout=replace(found.layout, reader=reader))
+    for folder in filter(Path.is_dir, found.label_places if found.described_by else ()):
+        if not holds_labels(folder, found.layout.reader) and holds_labels(folder):
+            raise ValueError(f"{folder}: its labels aren't {found.layout.reader}, as the other splits' are")
     return found

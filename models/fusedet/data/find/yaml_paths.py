@@ -10,7 +10,7 @@ from fusedet.data.find.found import USUAL_SPLITS, split_called
 from fusedet.data.find.sensors import sensor_called
 
 EITHER = "either"
-_NOTHING = ("", "~", "null", "None", [])
+_NOTHING: tuple[object, ...] = ("", "~", "null", "None", [])
 
 
 def _absolute(path: Path) -> Path:

@@ -47,7 +47,8 @@ def _label_folders(images: Path) -> Iterator[Path]:
         yield from (images, images.parent.parent / name / images.name, images.parent / name)
         if last is not None:
             yield Path(*parts[:last], name, *(part for part in parts[last + 1 :] if not sensor_called(part)))
-        yield images.parent.parent / name
+        if sensor_called(images.parent.name):  # <sensor>/<split>, with one folder of labels for all splits
+            yield images.parent.parent / name
 
 
 def _labels_by_rule(images: dict[str, Path]) -> Places:
@@ -166,7 +167,7 @@ class _Resolver:
                 raise FileNotFoundError(f"{place}, which {self.file} names, lists no image that exists")
             for folder in folders[place]:
                 sources.append(source := self.source(folder, key_sensor, len(named) > 1))
-                own = {sensor: (path,) for sensor, path in source.images.items()}
+                own: Places = {sensor: (path,) for sensor, path in source.images.items()}
                 if place.is_file():
                     sensor = self._listed_sensor(place, folder, source)
                     own[sensor] = (place,)
