@@ -8,9 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
 import fusedops
+from fusedet.console import Console
 from fusedet.data import PairedDataset, open_splits, save_data_record
 from fusedet.evaluation import evaluate
 from fusedet.training import setup
