@@ -142,13 +142,13 @@ def test_other_label_formats(root, name, content, second_key):
 
 
 def test_labels_are_neither_borrowed_nor_passed_over(tmp_path):
-    pairs(pairs(tmp_path, "a") / "extra", "a", labels=None)
-    file = write(tmp_path / "data.yaml", "train: visible\nval: extra/visible" + NAMES)
+    pairs(pairs(tmp_path, "a") / "more/x", "a", labels=None)
+    file = write(tmp_path / "data.yaml", "train: visible\nval: more/x/visible" + NAMES)
     refused(file, "found no labels for the split 'val'", "val")
-    write(tmp_path / "extra/Annotations/a.xml", voc(("car", BOX)))
+    write(tmp_path / "more/x/Annotations/a.xml", voc(("car", BOX)))
     refused(file, "names sets of different layouts")
-    (tmp_path / "extra/infrared").rename(tmp_path / "extra/heat")
-    refused(write(file, "train: visible\nval: extra/visible\nval_ir: extra/heat"), "its labels aren't yolo")
+    (tmp_path / "more/x/infrared").rename(tmp_path / "more/x/heat")
+    refused(write(file, "train: visible\nval: more/x/visible\nval_ir: more/x/heat"), "its labels aren't yolo")
 
 
 def test_stacked_frames(tmp_path):
