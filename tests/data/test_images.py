@@ -68,7 +68,7 @@ def test_each_form_gives_the_clean_image(tmp_path, sensor, name, save):
 
 def test_thermal_is_resized_to_the_rgb_image(tmp_path):
     ramp = np.tile(np.arange(20, dtype=np.uint8) * 12, (8, 1))
-    image = read(tmp_path, "infrared", "a.png", ramp)
+    image = read(tmp_path, "infrared", "a.png", ramp, stretch=True)
     torch.testing.assert_close(image[3, 7, 1:-1] * 255, (torch.arange(1, 39) / 2 - 0.25) * 12)
 
 
