@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fusedet.boxes import COORDINATES, Boxes
+from fusedet.console import Console
 from fusedet.data.classes import class_key, index_by_key
 from fusedet.data.dataset import PairedDataset
 from fusedet.data.feeding import Feed, in_groups
 from fusedet.evaluation.coco import Scores, score
-from fusedet.modalities import CHANNELS
+from fusedet.modalities import CHANNELS, MODALITIES
 from fusedet.prediction.inference import MAX_DETECTIONS, detect, detecting, device_of
 from fusedet.stopwatch import phase
 
@@ -106,8 +106,11 @@ class Scorer:
     ) -> Scores:
         dataset, console = self.dataset, Console(stderr=True)
         data_labels = match_classes(getattr(model, "classes", dataset.classes), dataset.classes)
-        if blank is not None and blank not in dataset.modalities:
-            raise ValueError(f"can't blank {blank!r}; the data has {', '.join(dataset.modalities)}")
+        present = getattr(dataset, "modalities", MODALITIES)
+        if missing := [name for name in getattr(model, "modalities", ()) if name not in present]:
+            raise ValueError(f"this model reads {missing[0]}, and the data has only {', '.join(present)}")
+        if blank is not None and blank not in present:
+            raise ValueError(f"can't blank {blank!r}; the data has {', '.join(present)}")
         hidden = not (progress and self.rank == 0 and console.is_terminal)
         samples = track(
             self._samples(), "evaluating", len(self.groups), console=console, transient=True, disable=hidden
@@ -118,7 +121,7 @@ class Scorer:
                 if blank:
                     images = [image.clone() for image in images]
                     for image in images:
-                        image[CHANNELS[blank]] = 0
+                        image[CHANNELS[blank] if len(image) > 1 else 0] = 0
                 for index, target, found in zip(group, targets, detect(model, images)):
                     results[index] = _truth_rows(target, self._crowds(index)), _detection_rows(found, data_labels)
         with phase("scoring"):

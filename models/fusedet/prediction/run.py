@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch.nn.functional as F
 from PIL import Image
-from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
 
 from fusedet.boxes import Boxes
+from fusedet.console import Console
 from fusedet.devices import usable_cores
 from fusedet.files import claim
 from fusedet.nets.detector import Detector

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from matplotlib.figure import Figure
-from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from fusedet.console import Console
 from fusedet.training.state import Row
 
 SCORES = ("mAP50", "mAP75", "mAP")

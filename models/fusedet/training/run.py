@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.console import Console
 
 import fusedops
+from fusedet.console import Console
 from fusedet.data import open_splits, save_data_record
 from fusedet.evaluation import Scorer, require_boxes
 from fusedet.stopwatch import phase

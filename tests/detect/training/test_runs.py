@@ -141,3 +141,12 @@ def test_a_val_split_with_no_box_is_refused_rather_than_scored(finished, data, t
         fusedet.train(empty, tmp_path / "run", **tiny)
     assert "have no box" in str(CliRunner().invoke(app, ["eval", str(finished), str(empty)]).exception)
     assert "mAP" not in fusedet.train(empty, tmp_path / "run", evaluate=False, max_steps=1, **tiny)
+
+
+def test_a_set_with_one_sensor_trains_and_is_scored(finished, data, tiny, tmp_path):
+    alone = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("visible"))
+    fusedet.train(alone, tmp_path / "run", max_steps=1, **tiny)
+    model, val = fusedet.load_model(tmp_path / "run"), fusedet.open_dataset(alone, "val")
+    assert model.modalities == ("thermal",) and evaluate(model, val, blank="thermal").images == 5
+    with pytest.raises(ValueError, match="reads rgb, and the data has only thermal"):
+        evaluate(fusedet.load_model(finished), val)
