@@ -16,7 +16,9 @@ Planes = dict[str, np.ndarray]
 def to_plane(pixels: np.ndarray, bounds: Sequence[float] | None = None) -> np.ndarray:
     """Pixels of any depth. Deep ones are stretched over 16 bits, which keeps all of a 16-bit camera's counts apart."""
     if pixels.dtype != np.uint8:
-        pixels = (to_unit_range(pixels, bounds) * 65535 + 0.5).astype(np.uint16)
+        unit = to_unit_range(pixels, bounds)
+        unit *= 65535
+        pixels = np.rint(unit, out=unit).astype(np.uint16)
     return pixels if pixels.ndim == 3 else pixels[..., None]
 
 

@@ -4,23 +4,103 @@ from collections.abc import Sequence
 
 import numpy as np
 
+Range = tuple[float, float]
+
+EIGHT_BITS = (0, 255)
+_ABSOLUTE_ZERO = -273.15
+_RIM = 3  # pixels over which a warp's filter blends the fill into the scene
+
 
 def _median_of_three(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
     return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
 
 
-def _scene_range(frame: np.ndarray) -> tuple[float, float]:
+def _extremes(values: np.ndarray) -> Range:
+    return float(values.min()), float(values.max())
+
+
+def _range_without_specks(frame: np.ndarray, skipped: np.ndarray | None = None) -> Range:
     """The coldest and hottest values, less lone dead or stuck pixels.
 
     Percentiles would also discard those, but with them the few hot pixels of a distant person.
     """
-    if min(frame.shape[:2]) >= 3:
-        rows = _median_of_three(frame[:-2], frame[1:-1], frame[2:])
-        smooth = _median_of_three(rows[:, :-2], rows[:, 1:-1], rows[:, 2:])
-        low, high = smooth.min(), smooth.max()
-        if high > low:
-            frame = frame[(frame >= low - (high - low)) & (frame <= high + (high - low))]
-    return float(frame.min()), float(frame.max())
+    values = frame if skipped is None else frame[~skipped]
+    coldest, hottest = _extremes(values)
+    if min(frame.shape[:2]) < 3:
+        return coldest, hottest
+    rows = _median_of_three(frame[:-2], frame[1:-1], frame[2:])
+    smooth = _median_of_three(rows[:, :-2], rows[:, 1:-1], rows[:, 2:])
+    if skipped is not None:
+        smooth = smooth[~_widened(skipped, 1)[1:-1, 1:-1]]
+    low, high = _extremes(smooth) if smooth.size else (0, 0)
+    least, most = max(2 * low - high, coldest), min(2 * high - low, hottest)
+    if high == low or (least, most) == (coldest, hottest):
+        return coldest, hottest
+    return _extremes(values[(values >= values.dtype.type(least)) & (values <= values.dtype.type(most))])
+
+
+def _widened(mask: np.ndarray, pixels: int) -> np.ndarray:
+    mask = mask.copy()
+    for view in (mask, mask.swapaxes(0, 1)):
+        for _ in range(pixels):
+            view[1:] |= view[:-1]
+            view[:-1] |= view[1:]
+    return mask
+
+
+def _gap_of_fill(frame: np.ndarray, value: float) -> float | None:
+    """How many of the scene's spans away an extreme value must lie to mean "no data", if it can mean that."""
+    if value == 0 or not _ABSOLUTE_ZERO <= value < 1e30:
+        return 0.25
+    in_corner = (frame[[0, 0, -1, -1], [0, -1, 0, -1]] == value).any()
+    # An unmarked value that covers most of a frame is its background.
+    return 1 if in_corner and (value in (32767, 65535) or np.mean(frame == value) < 0.5) else None
+
+
+def _range_beside(frame: np.ndarray, holes: np.ndarray) -> Range | None:
+    """The range outside `holes`, and outside their rim too if that is blended with them."""
+    rim = _widened(holes, _RIM)
+    if rim.all():
+        return None
+    (low, high), (inner_low, inner_high) = _range_without_specks(frame, holes), _range_without_specks(frame, rim)
+    return (low, high) if high - low < 1.25 * (inner_high - inner_low) else (inner_low, inner_high)
+
+
+def scene_range(frame: np.ndarray) -> Range:
+    """The coldest and hottest values of a frame, less its specks and what stands for "no data"."""
+    unknown = ~np.isfinite(frame) if frame.dtype.kind == "f" else None
+    if unknown is None or not unknown.any():
+        unknown = None
+    elif unknown.all():
+        return 0, 0
+    extremes = _extremes(frame if unknown is None else frame[~unknown])
+    fills = {value: gap for value in extremes if (gap := _gap_of_fill(frame, value))}
+    while fills:
+        holes = np.logical_or.reduce([frame == value for value in fills])
+        low, high = _range_beside(frame, holes if unknown is None else holes | unknown) or (0, 0)
+        apart = {value: gap for value, gap in fills.items() if max(low - value, value - high) > gap * (high - low) > 0}
+        if apart == fills:
+            return low, high
+        fills = apart
+    return _range_without_specks(frame, unknown)
+
+
+def range_fault(pixels: np.ndarray, bounds: Sequence[float] | None) -> str | None:
+    """Why `bounds` are not those of this frame's camera."""
+    if bounds is None or (pixels.dtype == np.uint8 and tuple(bounds) == EIGHT_BITS):
+        return None
+    named = f"the thermal range {bounds[0]:g} to {bounds[1]:g}"
+    if pixels.dtype == np.uint8:
+        return f"{named} can't apply to 8-bit pixels; --thermal-range 0 255 takes them as they are"
+    low, high = scene_range(pixels)
+    if high < bounds[0] or low > bounds[1]:
+        return f"{named} misses every pixel: they run from {low:g} to {high:g}; give another --thermal-range"
+    return None
+
+
+def _is_widened(pixels: np.ndarray) -> bool:
+    """Whether this is an 8-bit picture in 16 bits. One row settles it for most frames."""
+    return pixels.dtype.kind == "u" and not (pixels[len(pixels) // 2] % 257).any() and not (pixels % 257).any()
 
 
 def to_unit_range(pixels: np.ndarray, bounds: Sequence[float] | None = None) -> np.ndarray:
@@ -28,10 +108,12 @@ def to_unit_range(pixels: np.ndarray, bounds: Sequence[float] | None = None) -> 
     frame = pixels.astype(np.float32)
     if pixels.dtype == np.uint8:
         return frame / 255
-    finite = np.isfinite(frame)
-    if not finite.all():
-        frame[~finite] = frame[finite].min() if finite.any() else 0
-    if bounds is None and pixels.dtype.kind == "u" and not (pixels % 257).any():
-        bounds = (0, 65535)  # an 8-bit picture that was only widened
-    low, high = bounds or _scene_range(frame)
-    return np.clip((frame - low) / (high - low or 1), 0, 1)
+    if bounds is None:
+        bounds = (0, 65535) if _is_widened(pixels) else scene_range(pixels)
+    low, high = map(float, bounds)
+    if pixels.dtype.kind == "f":
+        frame[~np.isfinite(frame)] = low
+    np.clip(frame, low, high, out=frame)
+    frame -= np.float32(low)
+    frame /= np.float32(high) - np.float32(low) or 1
+    return frame

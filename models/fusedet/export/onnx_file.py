@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedet.data.limits import check_image_size
+from fusedet.data.options import CAMERA_OPTIONS
 from fusedet.export.check import TENSOR_TOLERANCE, Agreement, compare_with_pytorch
 from fusedet.export.graph import DetectorGraph
 from fusedet.files import write_atomically
@@ -39,6 +40,7 @@ def _metadata(graph: DetectorGraph, frame: tuple[int, int]) -> dict[str, str]:
         "channels": [CHANNEL_NAMES[channel] for channel in model.config.channels],
         "frame_size": {"width": frame[0], "height": frame[1]},
         "pad_value": [model.config.mean[channel] for channel in model.config.channels],
+        **{name: getattr(model.config, name) for name in CAMERA_OPTIONS},
         "nms": graph.nms,
         "conf": model.score_threshold,
         "nms_iou": model.nms_iou,

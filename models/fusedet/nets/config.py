@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
+from fusedet.data.options import CAMERA_OPTIONS, DataOptions
 from fusedet.modalities import CHANNELS, MODALITIES, channels_of
 
 STAGE_STRIDES = {1: 4, 2: 8, 3: 16, 4: 32}
@@ -28,6 +29,10 @@ class ModelConfig:
     kv_stride: int = 1
     mean: tuple[float, ...] = (0.5,) * 5  # for R, G, B, thermal and event in [0, 1]
     std: tuple[float, ...] = (0.25,) * 5
+    # How the camera's files were read in training. See `DataOptions`.
+    bgr: bool = False
+    thermal_range: tuple[float, float] | None = None
+    palette: str = "auto"
     # Options of the `cmee` fusion.
     efem: bool = True
     msffm: bool = True
@@ -57,6 +62,16 @@ class ModelConfig:
             raise ValueError(f"width is a cmee model's multiple, from 1/64 to 4; got {self.width} for {self.name}")
         if self.printed_eq3 and not self.efem:
             raise ValueError("printed_eq3 changes EFEM, which is switched off")
+        DataOptions(**self.camera)  # checks them
+
+    @property
+    def camera(self) -> dict[str, Any]:
+        """The options of `open_dataset` that read files as this model expects, where they aren't the defaults."""
+        return self.changed(CAMERA_OPTIONS)
+
+    def changed(self, options: Iterable[str]) -> dict[str, Any]:
+        """Those of `options` that differ from their defaults."""
+        return {name: value for name in options if (value := getattr(self, name)) != getattr(ModelConfig, name)}
 
     @property
     def channels(self) -> list[int]:

@@ -1,5 +1,6 @@
-"""Weights as safetensors files that carry the model's config, its class names and a format version."""
+"""Weights as safetensors files that carry the model's config, its class names, a format version and a checksum."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -11,23 +12,47 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fusedet.data.options import CAMERA_OPTIONS
+from fusedet.data.record import load_data_record
 from fusedet.files import write_atomically
 from fusedet.nets.detector import Detector
-from fusedet.nets.zoo import build_model, model_config
+from fusedet.nets.zoo import build_model, model_config, upgrade_options
 
 WEIGHTS_NAME = "weights.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(header).encode())
+    for key, tensor in sorted(tensors.items()):
+        digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _damage(tensors: Mapping[str, Tensor], header: Mapping[str, Any], checksum: str | None) -> str | None:
+    if header["format_version"] > 1 and checksum != _checksum(tensors, header):
+        return "its checksum doesn't match"
+    if spoilt := next((key for key, tensor in tensors.items() if not tensor.isfinite().all()), None):
+        return f"{spoilt} has values that aren't finite"
+    if header["format_version"] == 1:  # no checksum, but a copy that broke off leaves whole layers zero
+        layers = [tensor for key, tensor in tensors.items() if tensor.ndim > 1 and key.endswith(".weight")]
+        if sum(layer.numel() for layer in layers if not layer.any()) > 0.1 * sum(map(Tensor.numel, layers)):
+            return "many of its layers are all zero"
+    return None
 
 
 def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     """Store tensors and a JSON header. One metadata key keeps the file's bytes repeatable."""
-    metadata = {"fusedet": json.dumps({"kind": kind, "format_version": FORMAT_VERSION, **header})}
+    header = {"kind": kind, "format_version": FORMAT_VERSION, **header}
     stored = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    metadata = {"fusedet": json.dumps(header | {"checksum": _checksum(stored, header)})}
     write_atomically(path, safetensors.torch.save(stored, metadata))
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Read what `write_tensors` stored, refusing other files and other versions."""
+    """Read what `write_tensors` stored, refusing other files, damaged ones and newer versions."""
     if not path.is_file():
         raise FileNotFoundError(f"{path}: no such {kind} file")
     try:
@@ -39,10 +64,13 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
         hint = "; `fusedet convert` imports the tri-modal authors' checkpoints" if path.suffix == ".pth" else ""
         raise ValueError(f"{path} is damaged, or is not a fusedet {kind} file ({error}){hint}") from error
-    if version != FORMAT_VERSION:
+    if version not in READABLE_VERSIONS:
         raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade it")
     if found != kind:
         raise ValueError(f"{path} is a {found} file, not a {kind} file")
+    checksum = header.pop("checksum", None)
+    if damage := _damage(tensors, header, checksum):
+        raise ValueError(f"{path} is damaged: {damage}")
     return tensors, header
 
 
@@ -55,7 +83,11 @@ def read_weights(path: str | Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Read the state dict and the stored config of a run folder or a weights file."""
     path = Path(path)
     tensors, header = read_tensors(path / WEIGHTS_NAME if path.is_dir() else path, "weights")
-    return tensors, header.get("config", {})
+    config = header.get("config", {})
+    if header["format_version"] == 1:
+        recorded = load_data_record(path).get("options", {})
+        config = upgrade_options(config) | {name: recorded[name] for name in CAMERA_OPTIONS if name in recorded}
+    return tensors, config
 
 
 def load_model(path: str | Path, device: str | torch.device = "cpu") -> Detector:

@@ -8,7 +8,7 @@ from fusedet.modalities import MODALITIES
 from fusedet.nets.cmee import CMEEDetector
 from fusedet.nets.config import OPTIONS, ModelConfig, choose
 from fusedet.nets.detector import Detector
-from fusedet.nets.fusions import check_fusion
+from fusedet.nets.fusions import BUILT_IN, FUSION_OPTIONS, options_unused_by
 from fusedet.nets.trimodal import TriModalDetector
 
 _NARROW, _WIDE = (32, 64, 160, 256), (64, 128, 320, 512)
@@ -30,7 +30,6 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "trimodal": {"modalities": ("rgb", "thermal", "event"), "fusion": "mage-bite", "stages": (1, 2, 3, 4)},
 }
 _MODEL_DEFAULTS: dict[str, dict[str, Any]] = {"cmee-paper": {"dense_edge": True, "heads": 8, "msffm_shortcut": False}}
-_CMEE_ABLATIONS = ("efem", "msffm", "cmffm", "learn_mix", "printed_eq3")
 
 
 def list_models() -> list[str]:
@@ -56,16 +55,26 @@ def model_config(name: str, **options: Any) -> ModelConfig:
     """Check the options, and fill in the model's defaults for those that are absent or None."""
     family = _FAMILY_DEFAULTS[family_of(name)]
     choose("model option", list(options), OPTIONS)
-    values = family | _MODEL_DEFAULTS.get(name, {}) | {key: v for key, v in options.items() if v is not None}
+    values = family | {key: value for key, value in options.items() if value is not None}
+    unused = options_unused_by(values["fusion"])
+    left_out = unused if values["fusion"] in BUILT_IN else FUSION_OPTIONS
+    values = {key: value for key, value in _MODEL_DEFAULTS.get(name, {}).items() if key not in left_out} | values
     values["modalities"] = choose("modality", values["modalities"], MODALITIES)
     values["stages"] = choose(f"{name} stage", values["stages"], family["stages"])
-    check_fusion(values["fusion"])
     values |= {key: tuple(value) for key, value in values.items() if isinstance(value, list)}  # as JSON gives them
     config = ModelConfig(name, **values)
-    ablated = [option for option in _CMEE_ABLATIONS if getattr(config, option) != getattr(ModelConfig, option)]
-    if ablated and config.fusion != "cmee":
-        raise ValueError(f"{', '.join(ablated)}: only the cmee fusion has this option, not {config.fusion}")
+    for option in config.changed(unused):
+        owners = [fusion for fusion in BUILT_IN if option not in options_unused_by(fusion)]
+        raise ValueError(f"{option}: only the {' or '.join(owners)} fusion has this option, not {config.fusion}")
     return config
+
+
+def upgrade_options(stored: dict[str, Any]) -> dict[str, Any]:
+    """Options as format 1 stored them, with the meaning that they had: it kept some that the fusion never got."""
+    fusion = stored.get("fusion", "cmee")
+    ignored = options_unused_by(fusion) if fusion in BUILT_IN else FUSION_OPTIONS
+    ignored = [*ignored, "kv_stride"] if fusion == "cmx" else ignored
+    return stored | {option: getattr(ModelConfig, option) for option in ignored}
 
 
 def build_model(config: ModelConfig, pretrained: bool = False) -> Detector:

@@ -1,5 +1,6 @@
 """The fusions by name. A fusion takes two maps and returns one of the same shape, or (fused, next a, next b)."""
 
+import inspect
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
@@ -8,10 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fusedet.nets.config import ModelConfig
-from fusedet.nets.fusions.cmee import CMEEFusion
+from fusedet.nets.fusions.cmee import CMEE_OPTIONS, CMEEFusion
 from fusedops.nn import CMFFM, CSSA, GAFF, MAGE, BiTE
 
 ENTRY_POINT_GROUP = "fusedet.fusions"
+_ATTENTION_OPTIONS = ("heads", "kv_stride")
+FUSION_OPTIONS = (*_ATTENTION_OPTIONS, *CMEE_OPTIONS)
 
 
 class Add(nn.Module):
@@ -50,22 +53,33 @@ _FUSIONS: dict[str, Callable[[int, int | None, ModelConfig], nn.Module]] = {
     "mage": lambda width, heads, config: RectifyAndMerge(MAGE(width), Project(width)),
     "bite": lambda width, heads, config: BiTE(width, heads, kv_stride=config.kv_stride),
     "cmx": lambda width, heads, config: RectifyAndMerge(
-        MAGE(width, combine="mean"), CMFFM(width, heads, reduction=1, attention="context")
+        MAGE(width, combine="mean"), CMFFM(width, heads, reduction=1, attention="context", kv_stride=config.kv_stride)
     ),
     "cssa": lambda width, heads, config: CSSA(width),
     "gaff": lambda width, heads, config: GAFF(width),
     "add": lambda width, heads, config: Add(),
 }
-_BUILT_IN = tuple(_FUSIONS)
+BUILT_IN = tuple(_FUSIONS)
+_OPTIONS: dict[str, tuple[str, ...]] = {
+    "cmee": FUSION_OPTIONS,
+    **dict.fromkeys(["mage-bite", "bite", "cmx"], _ATTENTION_OPTIONS),
+}
 
 
 def register_fusion(name: str, factory: Callable[[int], nn.Module] | None = None) -> Any:
-    """Make `factory(channels)` available as `fusion=name`. Without `factory`, this is a class decorator."""
-    if name in _BUILT_IN:
+    """Make `factory(channels)` available as `fusion=name`. Without `factory`, this is a class decorator.
+
+    A factory with a parameter `heads` or `kv_stride` gets that option when it is set.
+    """
+    if name in BUILT_IN:
         raise ValueError(f"{name!r} is a built-in fusion; choose another name")
     if factory is None:
         return lambda decorated: register_fusion(name, decorated)
-    _FUSIONS[name] = lambda width, heads, config: factory(width)
+    try:
+        _OPTIONS[name] = tuple(key for key in _ATTENTION_OPTIONS if key in inspect.signature(factory).parameters)
+    except ValueError:  # some compiled callables have no signature
+        _OPTIONS[name] = ()
+    _FUSIONS[name] = lambda width, heads, config: factory(width, **config.changed(_OPTIONS[name]))
     return factory
 
 
@@ -78,12 +92,19 @@ def list_fusions() -> list[str]:
     return list(dict.fromkeys([*_FUSIONS, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]))
 
 
-def check_fusion(name: str) -> None:
-    if name not in _FUSIONS and name not in list_fusions():
-        raise ValueError(f"unknown fusion {name!r}; choose from {', '.join(list_fusions())}, or register your own")
+def _load(name: str) -> None:
+    if name not in _FUSIONS:
+        if name not in list_fusions():
+            raise ValueError(f"unknown fusion {name!r}; choose from {', '.join(list_fusions())}, or register your own")
+        register_fusion(name, entry_points(group=ENTRY_POINT_GROUP)[name].load())
+
+
+def options_unused_by(name: str) -> list[str]:
+    """The options of other fusions that this one doesn't have."""
+    _load(name)
+    return [option for option in FUSION_OPTIONS if option not in _OPTIONS.get(name, ())]
 
 
 def build_fusion(config: ModelConfig, width: int, heads: int | None) -> nn.Module:
-    if config.fusion not in _FUSIONS:
-        register_fusion(config.fusion, entry_points(group=ENTRY_POINT_GROUP)[config.fusion].load())
+    _load(config.fusion)
     return _FUSIONS[config.fusion](width, heads, config)

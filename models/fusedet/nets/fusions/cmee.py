@@ -6,6 +6,8 @@ from fusedet.nets.config import ModelConfig
 from fusedops import hybrid_pool_diff_conv
 from fusedops.nn import CMFFM, EFEM, MSFFM
 
+CMEE_OPTIONS = ("efem", "msffm", "cmffm", "learn_mix", "printed_eq3", "dense_edge", "msffm_shortcut")
+
 
 class CMEEFusion(nn.Module):
     def __init__(self, channels: int, heads: int | None, config: ModelConfig) -> None:
