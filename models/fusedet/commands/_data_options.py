@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fusedet.data.palettes import CHOICES
+
 DataArgument = Annotated[Path, typer.Argument(help="The data set's folder as it was unpacked, or its YAML file.")]
 
 _FLAGS: dict[str, tuple[Any, str, str]] = {
@@ -19,6 +21,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
         "--thermal-range",
         "The 16-bit thermal values that map to black and white. By default each frame's own.",
     ),
+    "palette": (str, "--palette", f"False-colour thermal: {', '.join(CHOICES)}. none takes its brightness."),
     "layout": (str, "--layout", "The layout's name, where a folder fits several."),
     "fold": (int, "--fold", "Which of VEDAI's folds gives the splits (1 by default)."),
     "holdout": (float, "--holdout", "The share held out of a set with neither val nor test (0.2 by default)."),

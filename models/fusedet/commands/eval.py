@@ -47,7 +47,7 @@ def command(
     """Score a model by COCO's rules: mAP, mAP50 and mAP75, per class too, as a table, JSON and PR curves."""
 
     model = load_for_inference(run, device, size, conf, nms_iou, max_detections)
-    dataset = open_as_trained(run, data, split, data_options)
+    dataset = open_as_trained(run, data, split, model.config.camera | data_options)
     if stems is not None:
         example = dataset.stems[0]
         dataset = dataset.subset(stem for stem in dataset.stems if fnmatchcase(stem, stems))

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from fusedet.commands._model_options import (
     Size,
     load_for_inference,
 )
+from fusedet.data.options import CAMERA_OPTIONS
 from fusedet.data.record import load_data_record, open_as_trained
 from fusedet.files import claimed_file, run_folder
 from fusedet.training.folder import EXPORT_NAME
@@ -64,6 +66,8 @@ def command(
     from fusedet.export.onnx_file import export_onnx  # the other commands start without ONNX
 
     model = load_for_inference(run, "cpu", size, conf, nms_iou, max_detections)
+    data_options = model.config.camera | data_options
+    model.config = replace(model.config, **{key: data_options[key] for key in CAMERA_OPTIONS if key in data_options})
     width, height = _frame_size(frame, load_data_record(run).get("frame_size"), model.size)
     if out is not None and not out.is_dir() and out.suffix.lower() not in ("", ".onnx"):
         raise ValueError(f"--out must be a .onnx file or a folder, got {out}")

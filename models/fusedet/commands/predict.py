@@ -45,7 +45,7 @@ def command(
     """Detect objects in a pair of images, two folders, .npy frames, two videos or a data set's split."""
 
     model = load_for_inference(run, device, size, conf, nms_iou, max_detections)
-    frames = open_source(run, source, thermal, model.modalities, split, data_options)
+    frames = open_source(run, source, thermal, model.modalities, split, model.config.camera | data_options)
     options: dict[str, Any] = {"label_format": label_format, "pictures": pictures, "heat_maps": heat_maps}
     with chosen_or_unused(out, Path("predictions")) as out:
         count, detections = predict(model, frames, out, overwrite=overwrite, batch=batch, workers=workers, **options)

@@ -9,9 +9,9 @@ import torch
 from torch.utils.data import Dataset
 
 from fusedet.boxes import Boxes
-from fusedet.data.images import read_pixels, read_stack
+from fusedet.data.images import read_colour, read_stack, read_thermal
 from fusedet.data.options import DataOptions
-from fusedet.data.planes import Planes, to_image, to_plane
+from fusedet.data.planes import Planes, to_image
 from fusedet.data.problems import Problem
 from fusedet.modalities import MODALITIES, modalities_in
 
@@ -40,20 +40,15 @@ class Frame:
         return (self.sensor,) if self.sensor else modalities_in(self.channels)
 
 
-def _crop(pixels: np.ndarray, border: int) -> np.ndarray:
-    return pixels[border:-border, border:-border] if border else pixels
-
-
 def read_planes(frame: Frame, options: DataOptions, modalities: Sequence[str] = MODALITIES) -> Planes:
     """Decode those of `modalities` that the frame has."""
     if frame.rgb.lower().endswith(".npy"):
         return {name: plane for name, plane in read_stack(frame.rgb, bgr=options.bgr).items() if name in modalities}
     planes, modalities = {}, [name for name in modalities if name in frame.modalities]
     if "rgb" in modalities:
-        planes["rgb"] = to_plane(_crop(read_pixels(frame.rgb, "RGB", mend=frame.truncated), frame.borders[0]))
+        planes["rgb"] = read_colour(frame.rgb, mend=frame.truncated, border=frame.borders[0])
     if "thermal" in modalities:
-        heat = _crop(read_pixels(frame.thermal, "L", mend=frame.truncated), frame.borders[1])
-        planes["thermal"] = to_plane(heat, options.thermal_range)
+        planes["thermal"] = read_thermal(frame.thermal, options, mend=frame.truncated, border=frame.borders[1])
     return planes
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from fusedet.data.catalog import Catalog, Entry, is_coco
 from fusedet.data.dataset import Frame, PairedDataset
-from fusedet.data.images import Probe, open_stack, probe_image
+from fusedet.data.images import Probe, probe_image, probe_stack, probe_thermal
 from fusedet.data.labels import Box
+from fusedet.data.options import DataOptions
 from fusedet.data.problems import FAULT, Problem
 
 NO_OBJECTS = np.zeros((0, 5), np.float32)
@@ -37,18 +38,17 @@ def _shape_problems(frame: Frame, heat: Probe, stretch: bool) -> list[Problem]:
     return [Problem("pairs of different shapes, thermal stretched to the RGB frame and not registered", sizes)]
 
 
-def probe_pair(stem: str, rgb: str, thermal: str, *, stretch: bool = False) -> tuple[Frame, Probe, list[Problem]]:
+def probe_pair(stem: str, rgb: str, thermal: str, options: DataOptions, sensor: str | None = None) -> tuple[Frame, Probe, list[Problem]]:
     """A pair as a frame without objects, what its thermal image is like, and the problems that it can be read with."""
     if rgb.lower().endswith(".npy"):
-        height, width, channels = open_stack(rgb).shape
-        colour = heat = Probe((width, height), channels=channels)
+        colour = heat = probe_stack(rgb, options)
     else:
-        colour = probe_image(rgb)
-        heat = colour if thermal == rgb else probe_image(thermal)
+        heat = probe_image(thermal) if sensor == "rgb" else probe_thermal(thermal, options)
+        colour = heat if thermal == rgb else probe_image(rgb)
     cut_short = [path for path, probe in ((rgb, colour), (thermal, heat)) if probe.truncated]
     frame = Frame(stem, rgb, thermal, colour.size, NO_OBJECTS, NO_OBJECTS, colour.channels, truncated=bool(cut_short))
     problems = [Problem("truncated JPEGs, read as far as they go", path) for path in cut_short]
-    return frame, heat, problems + _shape_problems(frame, heat, stretch)
+    return frame, heat, problems + _shape_problems(frame, heat, options.stretch)
 
 
 def _check_declared(
@@ -65,7 +65,7 @@ def _check_declared(
 
 def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
     boxes = catalog.read_boxes(entry.label_stem, entry.label)
-    frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal, stretch=catalog.options.stretch)
+    frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal, catalog.options, catalog.found.sensor)
     layout, class_map = catalog.layout, catalog.class_map
     borders = layout.borders.get(frame.size, 0), layout.borders.get(heat.size, 0)
     width, height = (side - 2 * borders[0] for side in frame.size)

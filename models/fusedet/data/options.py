@@ -1,7 +1,13 @@
 """The choices that a data set's files leave open."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from fusedet.data.palettes import CHOICES
+
+CAMERA_OPTIONS = ("bgr", "thermal_range", "palette")
+"""The options that describe the camera rather than the set. A model keeps those that it was trained with."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class DataOptions:
     """Resize thermal to the RGB frame however much their shapes differ."""
     skip_bad: bool = False
     """Leave out, and name, the pairs that would otherwise stop the run."""
+    palette: str = "auto"
+    """The palette of false-colour thermal pictures, or "none" to take their brightness."""
 
     def __post_init__(self) -> None:
         if isinstance(self.classes, str) or (self.classes is not None and not self.classes):
@@ -38,7 +46,9 @@ class DataOptions:
             if getattr(self, name) not in (None, "rgb", "thermal"):
                 raise ValueError(f"{name} must be 'rgb' or 'thermal', got {getattr(self, name)!r}")
         bounds = self.thermal_range
-        if bounds is not None and not (len(bounds) == 2 and bounds[0] < bounds[1]):
+        if bounds is not None and not (len(bounds) == 2 and -math.inf < bounds[0] < bounds[1] < math.inf):
             raise ValueError(f"thermal_range must be (low, high) with low < high, got {bounds!r}")
+        if self.palette not in CHOICES:
+            raise ValueError(f"unknown palette {self.palette!r}; choose from {', '.join(CHOICES)}")
         if not 0 < self.holdout < 1:
             raise ValueError(f"holdout must lie between 0 and 1, got {self.holdout}")

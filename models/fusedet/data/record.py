@@ -13,15 +13,13 @@ from fusedet.data.dataset import PairedDataset
 from fusedet.data.files import read_text
 from fusedet.data.find.found import UNSPLIT, split_called
 from fusedet.data.opening import hold_out, open_split, open_whole, training_split, validation_split
-from fusedet.data.options import DataOptions
+from fusedet.data.options import CAMERA_OPTIONS, DataOptions
 from fusedet.data.overlap import overlap
 from fusedet.data.problems import announce, log, some_of
 from fusedet.files import run_folder, write_atomically
-from fusedet.nets.weights import read_weights
 
 RECORD_NAME = "data.json"
 _FORMAT_VERSION = 1
-_CAMERA_OPTIONS = ("bgr", "thermal_range")
 _SET_OPTIONS = ("classes", "labels", "fold", "holdout", "sensor", "stretch")
 
 
@@ -58,7 +56,7 @@ def load_data_record(run: Path) -> dict[str, Any]:
 
 
 def inherit_options(
-    record: dict[str, Any], given: dict[str, Any], names: tuple[str, ...] = _CAMERA_OPTIONS
+    record: dict[str, Any], given: dict[str, Any], names: tuple[str, ...] = CAMERA_OPTIONS
 ) -> DataOptions:
     """The options given, over those of `names` that training set."""
     defaults = asdict(DataOptions())
@@ -75,7 +73,7 @@ def _catalog_as_trained(record: dict[str, Any], path: Path, given: dict[str, Any
         return catalog(inherit_options(record, given, tuple(asdict(DataOptions()))))
     # The same layout elsewhere may well be the same set on another machine, where another fold would leak.
     alike = record and catalog(DataOptions(**given)).layout.name == record["layout"]
-    names = (*_CAMERA_OPTIONS, *_SET_OPTIONS) if alike else _CAMERA_OPTIONS
+    names = (*CAMERA_OPTIONS, *_SET_OPTIONS) if alike else CAMERA_OPTIONS
     return catalog(inherit_options(record, given, names))
 
 
@@ -103,6 +101,8 @@ def warn_if_trained_on(run: Path, dataset: PairedDataset) -> None:
 
 def _is_converted(run: Path) -> bool:
     """Only `fusedet convert` makes a model with the authors' fusion and their scaling."""
+    from fusedet.nets.weights import read_weights  # which imports this module
+
     with suppress(ValueError, OSError):  # whoever loads the weights reports them
         config = read_weights(run)[1]
         return config.get("fusion") == "cmx" and bool(config.get("short_side"))

@@ -107,7 +107,7 @@ def _checked(pairs: Iterable[tuple[str, str, str]], problems: list[Problem], opt
     frames = []
     for pair in pairs:
         try:
-            frame, _, found = probe_pair(*pair, stretch=options.stretch)
+            frame, _, found = probe_pair(*pair, options)
         except (ValueError, OSError) as fault:
             problems.append(Problem(FAULT, str(fault)))
         else:
@@ -158,6 +158,8 @@ def open_source(
 ) -> Source:
     """Check the inputs of a model with these modalities. One sensor's files are enough for a model of one sensor."""
     kind = _kind(first)
+    if "thermal" not in modalities:  # the RGB files stand in for the thermal ones
+        given = given | {"palette": "none", "thermal_range": None}
     if second is None and (kind == "data set" or (kind == "folder of images" and _is_data_set(first))):
         dataset = open_as_trained(run, first, split, given, need_labels=False)
         if missing := [name for name in modalities if name not in dataset.modalities]:
@@ -178,7 +180,7 @@ def open_source(
     second = second or first
     options = inherit_options(load_data_record(run), given)
     if kind == "video":
-        shots = partial(_video_shots, first.name, read_videos(first, second, options.thermal_range))
+        shots = partial(_video_shots, first.name, read_videos(first, second, options.thermal_range, options.palette))
         frame_rate(second)  # refuses a broken file before anything is written
         return Source(shots, rate=frame_rate(first))
     if first.is_dir():

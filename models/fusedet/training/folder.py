@@ -11,7 +11,15 @@ from filelock import FileLock, Timeout
 
 from fusedet.data.record import RECORD_NAME
 from fusedet.files import write_atomically
-from fusedet.nets.weights import FORMAT_VERSION, WEIGHTS_NAME, read_tensors, save_model, write_tensors
+from fusedet.nets.weights import (
+    FORMAT_VERSION,
+    READABLE_VERSIONS,
+    WEIGHTS_NAME,
+    read_tensors,
+    save_model,
+    write_tensors,
+)
+from fusedet.nets.zoo import upgrade_options
 from fusedet.training.reports import curves_png, log_csv
 from fusedet.training.state import Snapshot, TrainState
 
@@ -70,9 +78,9 @@ class RunFolder:
             version, _, _ = stored["format_version"], stored["plan"].keys(), stored["result"]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{path} is damaged ({error!r})") from error
-        if version != FORMAT_VERSION:
+        if version not in READABLE_VERSIONS:
             raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
-        return stored
+        return stored | {"plan": upgrade_options(stored["plan"])} if version == 1 else stored
 
     def read_checkpoint(self) -> Snapshot | None:
         path = self.path / CHECKPOINT_NAME

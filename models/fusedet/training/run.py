@@ -38,7 +38,7 @@ def train(data: str | Path, out: str | Path, model: str | None = None, **options
         if settings.backend:
             stack.enter_context(fusedops.use_backend(settings.backend))
         console = plain_console(quiet=settings.quiet or not processes.is_main)
-        frames, val = open_splits(data, **settings.data_options)
+        frames, val = open_splits(data, **setup.data_options_of(options, settings))
         if settings.evaluate:
             require_boxes(val, "; give --no-eval to train without it")
         config = setup.choose_config(model, options, frames, settings.weights)

@@ -10,9 +10,11 @@ from rich.console import Console
 
 import fusedops
 from fusedet.data import PairedDataset
+from fusedet.data.options import CAMERA_OPTIONS
 from fusedet.modalities import MODALITIES
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
+from fusedet.nets.fusions import options_unused_by
 from fusedet.nets.weights import read_weights
 from fusedet.nets.zoo import build_model, model_config
 from fusedet.training.recipes import Recipe
@@ -40,6 +42,12 @@ def check_request(name: str | None, options: dict[str, Any], settings: Settings,
         raise ValueError('the classes come from the data; choose among them with data_options={"classes": [...]}')
 
 
+def data_options_of(options: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """Files are read as for the earlier weights, unless the run is told otherwise."""
+    camera = (read_weights(settings.weights)[1] if settings.weights else {}) | options
+    return {name: camera[name] for name in CAMERA_OPTIONS if name in camera} | settings.data_options
+
+
 def choose_config(name: str | None, options: dict[str, Any], data: PairedDataset, weights: Any) -> ModelConfig:
     """An option that is not given comes from the earlier weights, else from the data, else from the model."""
     earlier = read_weights(weights)[1] if weights else {}
@@ -49,6 +57,9 @@ def choose_config(name: str | None, options: dict[str, Any], data: PairedDataset
     given = {key: value for key, value in options.items() if value is not None}
     if "size" in given:
         earlier.pop("short_side", None)
+    if "fusion" in given:
+        earlier = {key: value for key, value in earlier.items() if key not in options_unused_by(given["fusion"])}
+    given |= {name: getattr(data.options, name) for name in CAMERA_OPTIONS}
     modalities = [each for each in earlier.get("modalities", data.modalities) if each in data.modalities]
     values = earlier | {"modalities": modalities} | given | {"classes": tuple(data.classes)}
     config = model_config(name or earlier_name or DEFAULT_MODEL, **values)
@@ -60,9 +71,8 @@ def choose_config(name: str | None, options: dict[str, Any], data: PairedDataset
 def plan_of(config: ModelConfig, recipe: Recipe, settings: Settings, data: PairedDataset) -> dict[str, Any]:
     """All that a resumed run must share with the run that it resumes."""
     digest = hashlib.sha256(b"".join(ascii(frame.stem).encode() + frame.objects.tobytes() for frame in data.frames))
-    reading = {name: getattr(data.options, name) for name in ("bgr", "thermal_range")}
     start = {"seed": settings.seed, "pretrained": settings.pretrained, "from_weights": bool(settings.weights)}
-    return asdict(config) | asdict(recipe) | start | reading | {"frames_and_boxes": digest.hexdigest()[:16]}
+    return asdict(config) | asdict(recipe) | start | {"frames_and_boxes": digest.hexdigest()[:16]}
 
 
 def initial_state(
