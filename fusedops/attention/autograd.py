@@ -59,7 +59,8 @@ class Attention(torch.autograd.Function):
         ctx.scale = args[10]
         outputs = attention_keeping(*args)
         ctx.save_for_backward(*args[:6], *_kept(outputs), *args[8:10])
-        return outputs[0], outputs[1]
+        # With no gate or residual, backward needs the outputs themselves, and the caller may change its own in place.
+        return tuple(out if outputs[4:] else out.clone() for out in outputs[:2])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

@@ -29,14 +29,18 @@ def context_attention(queries: Tensor, others: Tensor, kv_weight: Tensor, heads:
         context = logits.softmax(2).to(queries.dtype)
     # One block-diagonal product serves all heads, with no transposed copy of the tokens.
     on_diagonal = torch.eye(heads, dtype=context.dtype, device=context.device)[:, None, :, None]
-    return queries @ (context[:, :, :, None] * on_diagonal).reshape(-1, width, width)
+    blocks = (context[:, :, :, None] * on_diagonal).reshape(queries.shape[0], width, width)
+    return torch.bmm(queries, blocks)  # here and below, `@` would fix an exported batch of one
 
 
 def _logits_within_half_range(tokens: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """The logits less their max, for engines that run a graph wholly in half: a mean, scaled back up in two steps."""
     root_count = torch.full_like(tokens[:1, :, :1], 1 / 256).sum().sqrt() * 16
     scaled = tokens / root_count
-    logits = keys @ (scaled.transpose(1, 2) @ scaled)[:, None] @ values
+    gram = torch.bmm(scaled.transpose(1, 2), scaled)
+    batch, (heads, head_width, width) = gram.shape[0], keys.shape
+    left = torch.bmm(keys.flatten(0, 1).expand(batch, -1, -1), gram).reshape(-1, head_width, width)
+    logits = torch.bmm(left, values.repeat(batch, 1, 1)).reshape(-1, heads, head_width, head_width)
     logits = logits - logits.amax(2, keepdim=True)
     for _ in range(2):
         logits = torch.maximum(logits, NEGLIGIBLE_LOGIT / root_count) * root_count

@@ -15,6 +15,9 @@ def gated_attention(
     q: Tensor, k: Tensor, v: Tensor, residual: Tensor | None, gate: Tensor | None, scale: float
 ) -> Tensor:
     out = _attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale).transpose(1, 2)
+    if gate is None and residual is None and out.requires_grad and not is_exporting():
+        # SDPA's backward needs its own result, and the caller may change ours in place.
+        return out.to(q.dtype, memory_format=torch.contiguous_format, copy=True)
     if gate is not None:
         out = out * gate
     if residual is not None:

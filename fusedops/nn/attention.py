@@ -13,7 +13,7 @@ from fusedops.attention.context import context_attention
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import runs_kernels
 from fusedops.runtime.layers import is_linear
-from fusedops.runtime.layout import to_map, to_tokens
+from fusedops.runtime.layout import poolable, to_map, to_tokens
 
 DEFAULT_HEAD_WIDTH = 32
 
@@ -35,9 +35,8 @@ class _CrossAttention(nn.Module):
     def _pooled(self, tokens: Tensor, like: Tensor) -> Tensor:
         if self.kv_stride == 1:
             return tokens
-        x = to_map(tokens, like)
-        # MPS gets a channels-last pool's gradient wrong, and Inductor a cut window's unless padding isn't counted.
-        x = x.contiguous() if x.is_mps else x
+        x = poolable(to_map(tokens, like))
+        # Inductor gets a cut window's gradient wrong unless padding isn't counted.
         return to_tokens(F.avg_pool2d(x, self.kv_stride, ceil_mode=True, count_include_pad=False))
 
     def extra_repr(self) -> str:

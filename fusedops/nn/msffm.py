@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedops.depthwise import activation_then_depthwise
@@ -9,6 +11,7 @@ from fusedops.dynamic_conv import checked_dilations, dynamic_dilated_conv
 from fusedops.dynamic_conv.taps import POOLED_SIZE
 from fusedops.nn.common import NormLayer, one_map, run, separable
 from fusedops.runtime import arguments
+from fusedops.runtime.backend import is_exporting
 from fusedops.runtime.layers import is_stock
 from fusedops.runtime.layout import in_layout_of
 
@@ -31,9 +34,17 @@ class MSFFM(nn.Module):
         # Unscaled, a constant input of 30 overflows float16. The BN that follows cancels the scale.
         context = dynamic_dilated_conv(x, dilations=self.dilations, scale=1 / (POOLED_SIZE**2 * len(self.dilations)))
         if not is_stock(nn.Sequential, self.pointwise, self.refine):
-            return in_layout_of(self.refine(self.pointwise(context)), x)
-        (*before, activation), (depthwise, *after) = self.pointwise, self.refine
-        return in_layout_of(run(after, activation_then_depthwise(run(before, context), activation, depthwise)), x)
+            return in_layout_of(_changeable(self.refine, self.pointwise(context)), x)
+        (*before, activation), (depthwise, *after, last) = self.pointwise, self.refine
+        refined = run(after, activation_then_depthwise(run(before, context), activation, depthwise))
+        return in_layout_of(_changeable(last, refined), x)
 
     def extra_repr(self) -> str:
         return f"dilations={self.dilations}"
+
+
+def _changeable(layer: nn.Module, x: Tensor) -> Tensor:
+    """`layer(x)`, such that a host may change it in place: ReLU's backward needs its own result."""
+    if is_exporting() or not torch.is_grad_enabled():
+        return layer(x)
+    return F.threshold(x, 0.0, 0.0) if is_stock(nn.ReLU, layer) else layer(x).clone()  # threshold keeps its input

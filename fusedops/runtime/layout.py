@@ -36,3 +36,8 @@ def to_tokens(x: Tensor) -> Tensor:
 def to_map(tokens: Tensor, like: Tensor) -> Tensor:
     """(B, H * W, C) as a channels-last map with the height and width of `like`."""
     return tokens.reshape(tokens.shape[0], like.shape[2], like.shape[3], tokens.shape[2]).permute(0, 3, 1, 2)
+
+
+def poolable(x: Tensor) -> Tensor:
+    """On MPS, a pool's backward aborts the process or is wrong for a channels-last map (pytorch#175190)."""
+    return x.contiguous() if x.is_mps else x

@@ -3,6 +3,7 @@
 import json
 import re
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -95,3 +96,16 @@ def assert_frame(dataset, index, number, name, box=BOX):
     assert (image[:, 3, 3] * 255).tolist() == pytest.approx([20 + 10 * number, 90, 160, 200 - 10 * number], abs=2.5)
     assert [dataset.classes[label] for label in target["labels"]] == [name]
     assert target["boxes"][0].tolist() == pytest.approx(box, abs=1e-3)
+
+
+def video_frame(counts, pixel_format):
+    """A grey frame with exactly these samples."""
+    frame = av.VideoFrame(counts.shape[1], counts.shape[0], pixel_format)
+    dtype = counts.dtype.newbyteorder(">" if frame.format.is_big_endian else "<")
+    samples = counts.repeat(3, axis=1) if pixel_format.startswith("rgb") else counts
+    for index, plane in enumerate(frame.planes):
+        rows = np.full((plane.height, plane.line_size // dtype.itemsize), 2 ** (frame.format.components[0].bits - 1))
+        if index == 0 or frame.format.is_rgb:
+            rows[:, : samples.shape[1]] = samples
+        plane.update(rows.astype(dtype).tobytes())
+    return frame

@@ -110,7 +110,9 @@ def test_swapped_sensors_are_pointed_out(fusedet, run, pairs, tmp_path, caplog):
     files = [pairs / sensor / "val/frame_00004.png" for sensor in ("visible", "infrared")]
     fusedet("predict", run, *files, "--out", tmp_path / "right", *FEW)
     assert not caplog.text
-    fusedet("predict", run, *files[::-1], "--out", tmp_path / "swapped", *FEW)
+    with pytest.raises(ValueError, match="RGB and thermal are swapped"):
+        fusedet("predict", run, *files[::-1], "--out", tmp_path / "swapped", *FEW)
+    fusedet("predict", run, *files[::-1], "--out", tmp_path / "swapped", "--palette", "none", *FEW)
     assert "is RGB given first" in caplog.text
 
 

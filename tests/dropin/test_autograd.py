@@ -6,8 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedops
 from kernels_bench.audit.traffic import count
-from tests.harness import as_tuple, each_backend, evaluate, launched, needs_kernels
-from tests.nn.blocks import assert_all_close, build, each_fused_block, loss_of, step
+from tests.harness import DEVICE, as_tuple, each_backend, evaluate, launched, needs_kernels
+from tests.nn.blocks import assert_all_close, build, each_block, each_fused_block, loss_of, step
 from tests.ops.calls import OPS, each_op, inputs_of
 
 
@@ -110,10 +110,37 @@ def test_runs_repeat_bitwise_and_leave_their_inputs_alone(backend, name):
 
 
 @each_backend
-@pytest.mark.parametrize("name", ["EFEM", "CMFFM", "MAGE", "BiTE gated"])
+@each_block
 def test_a_host_may_change_a_result_in_place(backend, name):
-    """MSFFM ends in a stock ReLU, which needs its own result for backward."""
-    block, maps = build(name, batch=1)
+    block, maps = build(name, batch=1, layout=torch.channels_last)
     with fusedops.use_backend(backend):
-        found = step(block, maps, lambda *x: [out.relu_() for out in as_tuple(block(*x))])
-    assert_all_close(found, step(block, maps, lambda *x: [out.relu() for out in as_tuple(block(*x))]), 1e-4)
+        found = step(block, maps, lambda *x: [out.mul_(2).relu_() for out in as_tuple(block(*x))])
+    assert_all_close(found, step(block, maps, lambda *x: [(2 * out).relu() for out in as_tuple(block(*x))]), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda relu: setattr(relu, "inplace", True), lambda relu: relu.register_forward_hook(print)]
+)
+def test_a_result_may_change_in_place_after_a_host_changed_the_last_layer(change):
+    block, maps = build("MSFFM")
+    expected = step(block, maps, lambda x: 2 * block(x))
+    change(block.refine[-1])
+    assert_all_close(step(block, maps, lambda x: block(x).mul_(2)), expected, 1e-4)
+
+
+def attend_plainly(a, b, *_):
+    return fusedops.bidirectional_cross_attention(a.unbind(2), b.unbind(2))
+
+
+@each_backend
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(("name", "op"), [*OPS.items(), ("attention", attend_plainly)])
+def test_a_host_may_change_an_ops_result_in_place(backend, layout, name, op):
+    inputs = [x.to(DEVICE).requires_grad_() for x in inputs_of(name, batch=1, layout=layout)]
+
+    def gradients(scale):
+        loss = loss_of([scale(out, 2) for out in as_tuple(op(*inputs))])
+        return torch.autograd.grad(loss, inputs, allow_unused=True, materialize_grads=True)
+
+    with fusedops.use_backend(backend):
+        torch.testing.assert_close(gradients(torch.Tensor.mul_), gradients(torch.mul))

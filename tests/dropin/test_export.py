@@ -78,6 +78,16 @@ def test_onnx_matches_at_a_size_that_5_does_not_divide(tmp_path, dynamo, opset):
     np.testing.assert_allclose(found, model(*inputs).detach(), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_from_a_single_example_keeps_a_free_batch(tmp_path, dynamo):
+    model, path, free = EveryBlock().eval(), str(tmp_path / "model.onnx"), {0: "batch"}
+    options = {"input_names": ["a", "b"], "dynamic_axes": {"a": free, "b": free}, "dynamo": dynamo, "verbose": False}
+    torch.onnx.export(model, maps(1), path, **options)
+    inputs = maps(3)
+    (found,) = onnxruntime.InferenceSession(path).run(None, {"a": inputs[0].numpy(), "b": inputs[1].numpy()})
+    np.testing.assert_allclose(found, model(*inputs).detach(), atol=1e-4, rtol=1e-4)
+
+
 class Largest(torch.fx.Interpreter):
     """Runs a graph in float32 and notes the largest value that any step makes."""
 

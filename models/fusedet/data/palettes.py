@@ -17,7 +17,8 @@ CHOICES = ("auto", "none", *_PALETTES)
 GREY_CHROMA = 24  # compression and tints leave a grey picture's channels this far apart at most
 _COLOURED_SHARE = 0.001
 _STEP = 4  # pictures are judged by every fourth row and column
-_SAMPLES = 128
+_SAMPLES = 64
+_BAND = 16_000  # pixels at a time, so that the temporaries stay in the cache
 # Distances in RGB: what compression moves most pixels by at most, what it moves no patch by, and a tie.
 _NEAR, _FAR, _TIE = 40, 100, 1.5
 
@@ -67,15 +68,17 @@ def _known_levels(palette: str) -> np.ndarray:
 
 
 def _levels(picture: Image.Image, palette: str) -> np.ndarray:
-    known = _known_levels(palette)
-    codes = np.frombuffer(picture.tobytes("raw", "RGBX"), "<u4") & np.uint32(0xFFFFFF)
-    levels = known.take(codes)
-    if not levels.all():
-        new = np.unique(codes[levels == 0])
-        for chunk in np.array_split(new, len(new) // 1024 + 1):
-            known[chunk] = _nearest(chunk.view(np.uint8).reshape(-1, 4)[:, :3], palette) + 1
-        levels = known.take(codes)
-    return (levels - 1).astype(np.uint8).reshape(picture.height, picture.width)
+    known, levels = _known_levels(palette), np.empty((picture.height, picture.width), np.uint8)
+    rows = max(1, _BAND // picture.width)
+    for top in range(0, picture.height, rows):
+        band = picture.crop((0, top, picture.width, min(top + rows, picture.height)))
+        codes = np.frombuffer(band.tobytes("raw", "RGBX"), "<u4") & np.uint32(0xFFFFFF)
+        if not (found := known.take(codes)).all():
+            new = np.unique(codes[found == 0])
+            known[new] = _nearest(new.view(np.uint8).reshape(-1, 4)[:, :3], palette) + 1
+            found = known.take(codes)
+        levels[top : top + rows] = (found - 1).reshape(-1, picture.width)
+    return levels
 
 
 def _spread(colours: np.ndarray) -> np.ndarray:
@@ -96,9 +99,11 @@ def _recognise(picture: Image.Image, candidates: list[str]) -> str | None:
         return None
     if len(candidates) == 1:
         return best
-    rivals = (levels[name] for name in candidates if misfits[name] < misfits[best] + _TIE)
-    if any((rival - rival.mean()) @ levels[best] < -1 for rival in rivals):
+    rivals = [name for name in candidates if misfits[name] < misfits[best] + _TIE]
+    if any((levels[name] - levels[name].mean()) @ levels[best] < -1 for name in rivals):
         return None
+    if {"jet", "rainbow"} <= set(rivals):  # jet holds the rainbow, and cameras fill their palette
+        best = max(rivals, key=lambda name: levels[name].std())
     # A patch of a foreign colour may be the hot end of a palette that only begins like this one.
     far = _distance(pixels, _levels(small, best), best) > _FAR
     return None if (far[1:, 1:] & far[1:, :-1] & far[:-1, 1:] & far[:-1, :-1]).any() else best

@@ -12,24 +12,27 @@ _RIM = 3  # pixels over which a warp's filter blends the fill into the scene
 
 
 def _median_of_three(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> np.ndarray:
-    return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+    larger = np.maximum(a, b)
+    return np.maximum(np.minimum(a, b), np.minimum(larger, c, out=larger), out=larger)
+
+
+def _smoothed(frame: np.ndarray) -> np.ndarray:
+    """Medians over 3x3, so one pixel smaller all round."""
+    rows = _median_of_three(frame[:-2], frame[1:-1], frame[2:])
+    return _median_of_three(rows[:, :-2], rows[:, 1:-1], rows[:, 2:])
 
 
 def _extremes(values: np.ndarray) -> Range:
     return float(values.min()), float(values.max())
 
 
-def _range_without_specks(frame: np.ndarray, skipped: np.ndarray | None = None) -> Range:
+def _range_without_specks(frame: np.ndarray, smooth: np.ndarray, skipped: np.ndarray | None) -> Range:
     """The coldest and hottest values, less lone dead or stuck pixels.
 
     Percentiles would also discard those, but with them the few hot pixels of a distant person.
     """
     values = frame if skipped is None else frame[~skipped]
     coldest, hottest = _extremes(values)
-    if min(frame.shape[:2]) < 3:
-        return coldest, hottest
-    rows = _median_of_three(frame[:-2], frame[1:-1], frame[2:])
-    smooth = _median_of_three(rows[:, :-2], rows[:, 1:-1], rows[:, 2:])
     if skipped is not None:
         smooth = smooth[~_widened(skipped, 1)[1:-1, 1:-1]]
     low, high = _extremes(smooth) if smooth.size else (0, 0)
@@ -40,11 +43,12 @@ def _range_without_specks(frame: np.ndarray, skipped: np.ndarray | None = None) 
 
 
 def _widened(mask: np.ndarray, pixels: int) -> np.ndarray:
-    mask = mask.copy()
-    for view in (mask, mask.swapaxes(0, 1)):
-        for _ in range(pixels):
-            view[1:] |= view[:-1]
-            view[:-1] |= view[1:]
+    for axis in (0, 1):
+        source, mask = mask.swapaxes(0, axis), mask.copy()
+        view = mask.swapaxes(0, axis)
+        for shift in range(1, pixels + 1):
+            view[shift:] |= source[:-shift]
+            view[:-shift] |= source[shift:]
     return mask
 
 
@@ -57,12 +61,12 @@ def _gap_of_fill(frame: np.ndarray, value: float) -> float | None:
     return 1 if in_corner and (value in (32767, 65535) or np.mean(frame == value) < 0.5) else None
 
 
-def _range_beside(frame: np.ndarray, holes: np.ndarray) -> Range | None:
+def _range_beside(frame: np.ndarray, smooth: np.ndarray, holes: np.ndarray) -> Range | None:
     """The range outside `holes`, and outside their rim too if that is blended with them."""
     rim = _widened(holes, _RIM)
     if rim.all():
         return None
-    (low, high), (inner_low, inner_high) = _range_without_specks(frame, holes), _range_without_specks(frame, rim)
+    (low, high), (inner_low, inner_high) = (_range_without_specks(frame, smooth, mask) for mask in (holes, rim))
     return (low, high) if high - low < 1.25 * (inner_high - inner_low) else (inner_low, inner_high)
 
 
@@ -75,14 +79,15 @@ def scene_range(frame: np.ndarray) -> Range:
         return 0, 0
     extremes = _extremes(frame if unknown is None else frame[~unknown])
     fills = {value: gap for value in extremes if (gap := _gap_of_fill(frame, value))}
+    smooth = _smoothed(frame)
     while fills:
         holes = np.logical_or.reduce([frame == value for value in fills])
-        low, high = _range_beside(frame, holes if unknown is None else holes | unknown) or (0, 0)
+        low, high = _range_beside(frame, smooth, holes if unknown is None else holes | unknown) or (0, 0)
         apart = {value: gap for value, gap in fills.items() if max(low - value, value - high) > gap * (high - low) > 0}
         if apart == fills:
             return low, high
         fills = apart
-    return _range_without_specks(frame, unknown)
+    return _range_without_specks(frame, smooth, unknown)
 
 
 def range_fault(pixels: np.ndarray, bounds: Sequence[float] | None) -> str | None:

@@ -95,7 +95,7 @@ def _video_shots(
 
 def _is_grey(path: str, frame: Frame) -> bool:
     pixels = read_pixels(path, "RGB", mend=frame.truncated)
-    return bool((pixels == pixels[..., :1]).all())
+    return bool(pixels.ndim == 2 or (pixels == pixels[..., :1]).all())
 
 
 def _warn_if_swapped(frame: Frame) -> None:

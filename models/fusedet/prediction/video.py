@@ -44,7 +44,7 @@ def frame_rate(path: Path) -> Fraction:
 
 
 def _frames_in_time(path: Path) -> Iterator[tuple[float, av.VideoFrame]]:
-    """Frames leave the decoder in the order shown, but AVI stamps them in the order stored. So the stamps are sorted."""
+    """Frames leave the decoder in the order shown, but AVI stamps them in the order stored: sort the stamps."""
     rate, fault = frame_rate(path), None
     times: list[float] = []
     frames: deque[av.VideoFrame] = deque()

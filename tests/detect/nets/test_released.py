@@ -1,4 +1,10 @@
-import runpy
+"""`released.npz` is from our run of the authors' code (8f4e31e) with the stand-in weights and inputs made here.
+
+It lists the keys and shapes of their state dicts, and holds 251 evenly spaced values of each output.
+"""
+
+import math
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +19,7 @@ from fusedet.commands import app
 from fusedet.nets.released import convert, read_released
 from fusedops.nn import CSSA, GAFF
 
-REFERENCE = Path(__file__).parents[4] / "shared" / "released-trimodal"
+REFERENCE = dict(np.load(Path(__file__).with_name("released.npz")))
 BLOCK_KEYS = {
     "eca_rgb.f": "score.0",
     "eca_aux.f": "score.1",
@@ -28,17 +34,31 @@ BLOCK_KEYS = {
 }
 
 
-@pytest.fixture(scope="module")
-def reference():
-    if not REFERENCE.is_dir():
-        pytest.skip("the outputs of the authors' released model are not here")
-    return runpy.run_path(str(REFERENCE / "weights.py"))
+def normal(name, shape):
+    return torch.as_tensor(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape), dtype=torch.float32)
+
+
+def stand_in(key, shape):
+    if key.endswith("num_batches_tracked"):
+        return torch.tensor(0)
+    if len(shape) > 1:
+        return normal(key, shape) / math.sqrt(math.prod(shape[1:]))
+    return 1 + 0.1 * normal(key, shape).abs() if key.endswith((".weight", "running_var")) else 0.1 * normal(key, shape)
+
+
+def their_weights(name):
+    rows = (line.split("\t") for line in REFERENCE[f"{name}_keys"].item().decode().splitlines())
+    return {key: stand_in(key, [int(side) for side in shape.split("x") if side]) for key, shape in rows}
+
+
+def sampled(x):
+    return x.flatten()[np.linspace(0, x.numel() - 1, 251).astype(int)]
 
 
 @pytest.fixture(scope="module")
-def converted(reference, tmp_path_factory):
+def converted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("released")
-    torch.save({"epoch": 3, "model_state_dict": reference["state_dict"](REFERENCE / "b0.tsv")}, folder / "theirs.pth")
+    torch.save({"epoch": 3, "model_state_dict": their_weights("b0")}, folder / "theirs.pth")
     arguments = ["convert", str(folder / "theirs.pth"), str(folder / "ours.safetensors")]
     assert CliRunner().invoke(app, arguments).exit_code == 0
     assert isinstance(CliRunner().invoke(app, arguments).exception, FileExistsError)
@@ -49,13 +69,13 @@ def distance(ours, theirs):
     return np.linalg.norm(ours.detach().numpy() - theirs) / np.linalg.norm(theirs)
 
 
-def test_the_converted_backbone_gives_their_maps(converted, reference):
-    images, expected = reference["normal"]("images", (2, 5, 64, 96)), np.load(REFERENCE / "b0.npz")
+def test_the_converted_backbone_gives_their_maps(converted):
+    images = normal("images", (2, 5, 64, 96))
     maps = {f"stage{stage}": x for stage, x in enumerate(converted.backbone.encoder(images), start=1)}
     maps |= {f"fpn_{level}": x[:, :16] for level, x in converted.backbone(images).items()}
     assert (converted.config.name, converted.classes) == ("trimodal-b0", ["vehicle"])
-    assert maps.keys() == set(expected)
-    assert max(distance(x, expected[name]) for name, x in maps.items()) < 1e-4
+    assert maps.keys() == {name for name in REFERENCE if name.startswith(("stage", "fpn"))}
+    assert max(distance(sampled(x), REFERENCE[name]) for name, x in maps.items()) < 1e-4
 
 
 def test_the_converted_model_prepares_frames_and_predicts_as_theirs(converted):
@@ -81,14 +101,14 @@ def test_the_converted_model_prepares_frames_and_predicts_as_theirs(converted):
 
 
 @pytest.mark.parametrize(("name", "block"), [("cssa", CSSA), ("gaff", GAFF)])
-def test_their_light_fusions_are_ours(name, block, reference):
-    weights = reference["state_dict"](REFERENCE / f"{name}.tsv")
+def test_their_light_fusions_are_ours(name, block):
+    weights = their_weights(name)
     for theirs, ours in BLOCK_KEYS.items():
         weights = {key.replace(theirs, ours): value for key, value in weights.items()}
     fusion = block(16).eval()
     fusion.load_state_dict(weights)
-    fused = fusion(*(reference["normal"](stream, (2, 16, 6, 7)) for stream in "ab"))
-    assert distance(fused, np.load(REFERENCE / "blocks.npz")[name]) < 1e-4
+    fused = fusion(*(normal(stream, (2, 16, 6, 7)) for stream in "ab"))
+    assert distance(sampled(fused), REFERENCE[name]) < 1e-4
 
 
 @pytest.mark.parametrize("wrapper", [None, "state_dict", "model_state_dict"])

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torchvision.ops import Conv2dNormActivation
 
 from fusedet.nets.backbones.encoder import Stream
+from fusedops.runtime.layout import poolable
 
 
 def conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> nn.Module:
@@ -51,7 +52,7 @@ class PyramidPooling(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         pyramid = [self.reduce(x)]
         for _ in range(3):
-            pyramid.append(F.max_pool2d(pyramid[-1], 5, stride=1, padding=2))
+            pyramid.append(F.max_pool2d(poolable(pyramid[-1]), 5, stride=1, padding=2))
         return self.merge(torch.cat(pyramid, dim=1))
 
 

@@ -1,13 +1,15 @@
 """One to three streams that advance stage by stage, with a fusion after each chosen stage."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from fusedet.cuda_streams import side_by_side
+from fusedet.nets.backbones.pools import SafePools
 from fusedet.nets.config import ModelConfig
-from fusedet.nets.fusions import build_fusion
+from fusedet.nets.fusions import BUILT_IN, build_fusion
 
 Step = Callable[[Tensor], Tensor]
 
@@ -36,6 +38,7 @@ class Encoder(nn.Module):
         heads: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
+        self.has_foreign_layers = bool(config.backbone) or config.fusion not in BUILT_IN
         self.split = config.stream_channels
         self.stages = [str(stage) for stage in stages]
         streams = [make_stream(channels) for channels in self.split]
@@ -50,6 +53,10 @@ class Encoder(nn.Module):
                     fusions[str(stage)] = build_fusion(config, self.widths[index], stage_heads)
 
     def forward(self, images: Tensor) -> list[Tensor]:
+        with SafePools() if self.has_foreign_layers and torch.is_grad_enabled() else nullcontext():
+            return self._encode(images)
+
+    def _encode(self, images: Tensor) -> list[Tensor]:
         # Channels-last is the faster layout for convolutions, and makes a map's tokens a view.
         maps = [_channels_last(x) for x in images.split(self.split, dim=1)]
         streams = side_by_side([stream.steps for stream in self.streams], maps)  # type: ignore[misc, var-annotated]
