@@ -17,7 +17,7 @@ TINY = {"size": 32, "epochs": 1, "batch": 2, "device": "cpu", "evaluate": False}
 def deep(tmp_path_factory):
     root = generate(tmp_path_factory.mktemp("deep"), train=2, val=2, size=48)
     for path in root.glob("infrared/*/*.png"):
-        Image.fromarray(np.asarray(Image.open(path)) + np.uint16(7400)).save(path)
+        Image.fromarray(np.asarray(Image.open(path), np.uint16) + 7400).save(path)
     return root
 
 

@@ -44,8 +44,8 @@ def test_reordered_frames_keep_their_partners(tmp_path, caplog, names):
 
 @pytest.mark.parametrize("pixel_format", ["gray10le", "gray12le", "gray14le", "gray16le", "yuv420p12le", "gbrp14le"])
 def test_deep_video_keeps_its_counts(tmp_path, pixel_format):
-    path = film(tmp_path / "a.mkv", [HEAT + np.uint16(600)], pixel_format=pixel_format)
-    np.testing.assert_array_equal(heat_of(path, (600, 855))[0], HEAT * np.uint16(257))
+    path = film(tmp_path / "a.mkv", [HEAT.astype(np.uint16) + 600], pixel_format=pixel_format)
+    np.testing.assert_array_equal(heat_of(path, (600, 855))[0], HEAT.astype(np.uint16) * 257)
 
 
 @pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV can't write the matrix")
@@ -69,7 +69,7 @@ def test_false_colour_video_is_undone_or_refused(tmp_path, pixel_format):
 
 
 def test_a_range_must_fit_some_frame(tmp_path):
-    path = film(tmp_path / "a.mkv", [HEAT + np.uint16(low) for low in (100, 7000)], pixel_format="gray16le")
+    path = film(tmp_path / "a.mkv", [HEAT.astype(np.uint16) + low for low in (100, 7000)], pixel_format="gray16le")
     assert [frame.max() for frame in heat_of(path, (7000, 7255))] == [0, 65535]
     with pytest.raises(ValueError, match="a.mkv.*misses every pixel"):
         read_videos(path, path, (9000, 9900))

@@ -65,7 +65,7 @@ def _check_declared(
 
 def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
     boxes = catalog.read_boxes(entry.label_stem, entry.label)
-    frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal, catalog.options, catalog.found.sensor)
+    frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal, catalog.options, catalog.sensor)
     layout, class_map = catalog.layout, catalog.class_map
     borders = layout.borders.get(frame.size, 0), layout.borders.get(heat.size, 0)
     width, height = (side - 2 * borders[0] for side in frame.size)
