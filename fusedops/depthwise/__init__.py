@@ -33,9 +33,11 @@ def _fuses(x: Tensor, conv: nn.Module) -> bool:
 
 
 def activation_then_depthwise(x: Tensor, activation: nn.Module, conv: nn.Module) -> Tensor:
-    if is_stock(nn.ReLU, activation) and _fuses(x, conv):
-        return depthwise(x, None, conv.weight, conv.bias, True, "none")[0]
-    return conv(activation(x))
+    return relu_then_depthwise(x, conv) if is_stock(nn.ReLU, activation) else conv(activation(x))
+
+
+def relu_then_depthwise(x: Tensor, conv: nn.Module) -> Tensor:
+    return depthwise(x, None, conv.weight, conv.bias, True, "none")[0] if _fuses(x, conv) else conv(F.relu(x))
 
 
 def depthwise_then_relu(x: Tensor, conv: nn.Module) -> Tensor:

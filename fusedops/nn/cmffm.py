@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedops.depthwise import depthwise_then_relu
+from fusedops.depthwise import depthwise_then_relu, relu_then_depthwise
 from fusedops.layer_norm import joined_updates
 from fusedops.nn.attention import ContextAttention, TokenAttention
 from fusedops.nn.common import NormLayer, Pair, reduced, two_maps
@@ -26,7 +26,10 @@ class CMFFM(nn.Module):
         reduction: the attention is channels // reduction wide.
         attention: "tokens" for softmax attention, or "context" for CMX's linear form.
         kv_stride: average-pool the keys and values by this much.
+        printed_eq19: put ReLUs before and after the separable convolution, not one inside it as CMX does.
     """
+
+    printed_eq19 = False  # for whole models pickled before this option
 
     def __init__(
         self,
@@ -36,12 +39,14 @@ class CMFFM(nn.Module):
         attention: str = "tokens",
         kv_stride: int = 1,
         *,
+        printed_eq19: bool = False,
         norm_layer: NormLayer = nn.BatchNorm2d,
     ) -> None:
         super().__init__()
         arguments.choice("attention", attention, tuple(ATTENTIONS))
+        arguments.flag("printed_eq19", printed_eq19)
         width = reduced(channels, reduction)
-        self.channels = channels
+        self.channels, self.printed_eq19 = channels, printed_eq19
         self.narrow = nn.ModuleList(nn.Linear(channels, 2 * width) for _ in range(2))
         self.attention = ATTENTIONS[attention](width, heads, kv_stride)
         self.widen = nn.ModuleList(nn.Linear(2 * width, channels) for _ in range(2))
@@ -57,7 +62,10 @@ class CMFFM(nn.Module):
         a, b = two_maps(a, b, self.channels)
         joint = to_map(self._interact([to_tokens(a), to_tokens(b)], a), a)
         shortcut, local = self._shortcut_and_reduce(joint)
-        local = self.expand_norm(self.expand(depthwise_then_relu(local, self.depthwise)))
+        if self.printed_eq19:
+            local = F.relu(self.expand_norm(self.expand(relu_then_depthwise(local, self.depthwise))))
+        else:
+            local = self.expand_norm(self.expand(depthwise_then_relu(local, self.depthwise)))
         return in_layout_of(self.norm(shortcut + local), a)
 
     def _interact(self, tokens: list[Tensor], like: Tensor) -> Tensor:

@@ -119,7 +119,9 @@ def test_swapped_sensors_are_pointed_out(fusedet, run, pairs, tmp_path, caplog):
 def test_two_videos(fusedet, run, tmp_path):
     frames = [noise(45, 61, 4, seed=seed) for seed in range(3)]
     colour = write_video(tmp_path / "a.mkv", [frame[..., :3].copy() for frame in frames], 25)
-    heat = write_video(tmp_path / "b.mkv", [frame[..., 3].astype(np.uint16) * 2 + 7000 for frame in frames], 25, "gray16le")
+    heat = write_video(
+        tmp_path / "b.mkv", [frame[..., 3].astype(np.uint16) * 2 + 7000 for frame in frames], 25, "gray16le"
+    )
     fusedet("predict", run, colour, heat, "--out", tmp_path, *FEW)
     assert_coco_matches(tmp_path, 3, expected(run, torch.from_numpy(frames[2]).permute(2, 0, 1) / 255))
     with av.open(str(tmp_path / "side_by_side.mp4")) as written:

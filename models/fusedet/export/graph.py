@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedet.batch import padded
 from fusedet.boxes import COORDINATES, Boxes
 from fusedet.nets.detector import Detector
 
@@ -31,7 +30,8 @@ class DetectorGraph(nn.Module):
 
     def pixels(self, images: Tensor) -> Tensor:
         height, width = self.shape[2:]
-        margins = [0, padded(width) - width, 0, padded(height) - height]
+        bottom, right = self.model.config.padded_size(height, width)
+        margins = [0, right - width, 0, bottom - height]
         return F.pad(self.model.normalise(images), margins) if any(margins) else self.model.normalise(images)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:

@@ -47,7 +47,7 @@ class CMEEDetector(Detector):
         return self.head(self.neck(self.backbone(pixels)))
 
     def losses(self, features: list[Tensor], batch: Batch) -> dict[str, Tensor]:
-        return anchor_loss(features, self.head.anchors, batch)
+        return anchor_loss(features, self.head.anchors, batch, self.config.printed_eq20)
 
     def decode(self, pixels: Tensor) -> Sequence[Tensor]:
         """xyxy boxes (B, N, 4) and scores (B, N, classes)."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
+from fusedet.batch import padded
 from fusedet.data.options import CAMERA_OPTIONS, DataOptions
 from fusedet.modalities import CHANNELS, MODALITIES, channels_of
 
@@ -22,6 +23,8 @@ class ModelConfig:
     stages: tuple[int, ...]
     size: int | None = None  # frames are scaled to this long side; None keeps their own size
     short_side: int | None = None  # scale to this short side instead, with `size` as the long side's cap
+    letterbox: bool = False  # pad to a square of `size`, not just to the next multiple of 32
+    printed_eq20: bool = False  # CMEE-Det's loss weights as in the paper
     streams: int = 2
     backbone: str | None = None  # a timm model, in place of the family's own
     width: float | None = None  # CMEE-Det's width multiple, in place of the named size's
@@ -39,6 +42,7 @@ class ModelConfig:
     cmffm: bool = True
     learn_mix: bool = True
     printed_eq3: bool = False
+    printed_eq19: bool = False
     dense_edge: bool = False
     msffm_shortcut: bool = True
 
@@ -62,6 +66,10 @@ class ModelConfig:
             raise ValueError(f"width is a cmee model's multiple, from 1/64 to 4; got {self.width} for {self.name}")
         if self.printed_eq3 and not self.efem:
             raise ValueError("printed_eq3 changes EFEM, which is switched off")
+        if self.printed_eq20 and not self.name.startswith("cmee"):
+            raise ValueError(f"printed_eq20 weighs a cmee model's loss, not that of {self.name}")
+        if self.letterbox and not self.size:
+            raise ValueError("letterbox pads to a square of size, which is not set")
         DataOptions(**self.camera)  # checks them
 
     @property
@@ -92,6 +100,11 @@ class ModelConfig:
             return max(1, int(height * scale)), max(1, int(width * scale))
         scale = self.size / long if self.size else 1.0
         return max(1, round(height * scale)), max(1, round(width * scale))
+
+    def padded_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size to which a scaled frame is padded."""
+        least = (self.size or 0) if self.letterbox else 0
+        return padded(max(height, least)), padded(max(width, least))
 
 
 OPTIONS = tuple(field.name for field in fields(ModelConfig) if field.name != "name")

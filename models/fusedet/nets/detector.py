@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedet.batch import Batch, padded
+from fusedet.batch import Batch
 from fusedet.boxes import COORDINATES, Boxes, Size, clipped, joined, parted, scaled
 from fusedet.nets.config import ModelConfig
 
@@ -123,7 +123,7 @@ class Detector(nn.Module):
     def prepare(self, images: Sequence[Tensor]) -> tuple[Tensor, list[Size]]:
         """From images of the model's own channels to the pixels and sizes of a `Batch`."""
         sizes = [self.config.scaled_size(image.shape[1], image.shape[2]) for image in images]
-        height, width = (padded(max(lengths)) for lengths in zip(*sizes))
+        height, width = self.config.padded_size(*map(max, zip(*sizes)))
         pixels = self.mean.expand(len(images), -1, height, width).clone(memory_format=torch.channels_last)
         for index, (image, size) in enumerate(zip(images, sizes)):
             pixels[index, :, : size[0], : size[1]] = resize(image, size, antialias=not self.config.short_side)

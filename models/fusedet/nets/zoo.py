@@ -29,7 +29,10 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "cmee": {"modalities": ("rgb", "thermal"), "fusion": "cmee", "stages": (2, 3, 4), "size": 640},
     "trimodal": {"modalities": ("rgb", "thermal", "event"), "fusion": "mage-bite", "stages": (1, 2, 3, 4)},
 }
-_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {"cmee-paper": {"dense_edge": True, "heads": 8, "msffm_shortcut": False}}
+AS_PRINTED = ("printed_eq19", "printed_eq20", "letterbox")  # format 1 had none of these
+_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
+    "cmee-paper": {"dense_edge": True, "heads": 8, "msffm_shortcut": False, **dict.fromkeys(AS_PRINTED, True)}
+}
 
 
 def list_models() -> list[str]:
@@ -74,7 +77,7 @@ def upgrade_options(stored: dict[str, Any]) -> dict[str, Any]:
     fusion = stored.get("fusion", "cmee")
     ignored = options_unused_by(fusion) if fusion in BUILT_IN else FUSION_OPTIONS
     ignored = [*ignored, "kv_stride"] if fusion == "cmx" else ignored
-    return stored | {option: getattr(ModelConfig, option) for option in ignored}
+    return stored | {option: getattr(ModelConfig, option) for option in (*ignored, *AS_PRINTED)}
 
 
 def build_model(config: ModelConfig, pretrained: bool = False) -> Detector:

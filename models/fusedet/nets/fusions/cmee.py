@@ -6,7 +6,7 @@ from fusedet.nets.config import ModelConfig
 from fusedops import hybrid_pool_diff_conv
 from fusedops.nn import CMFFM, EFEM, MSFFM
 
-CMEE_OPTIONS = ("efem", "msffm", "cmffm", "learn_mix", "printed_eq3", "dense_edge", "msffm_shortcut")
+CMEE_OPTIONS = ("efem", "msffm", "cmffm", "learn_mix", "printed_eq3", "printed_eq19", "dense_edge", "msffm_shortcut")
 
 
 class CMEEFusion(nn.Module):
@@ -15,7 +15,11 @@ class CMEEFusion(nn.Module):
         self.printed_eq3, self.msffm_shortcut = config.printed_eq3, config.msffm_shortcut
         self.efem = nn.ModuleList(EFEM(channels, config.dense_edge, config.learn_mix) for _ in range(2) if config.efem)
         self.msffm = nn.ModuleList(MSFFM(channels) for _ in range(2) if config.msffm)
-        self.cmffm = CMFFM(channels, heads, kv_stride=config.kv_stride) if config.cmffm else None
+        self.cmffm = (
+            CMFFM(channels, heads, kv_stride=config.kv_stride, printed_eq19=config.printed_eq19)
+            if config.cmffm
+            else None
+        )
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         if self.printed_eq3:

@@ -16,10 +16,11 @@ from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, STRIDES, decode_boxes
 # Each term is a sum divided by the number of matches. GAIN gives SGD at the paper's 0.01 steps of a useful size.
 WEIGHTS = {"box": 0.05, "objectness": 0.015, "class": 0.03}
 GAIN = 100.0
+EQ20_WEIGHTS = {"box": 0.05, "objectness": 1.0, "class": 1.0}  # the paper's, which take no gain
 MAX_MISFIT = 3.0  # a box matches the anchors whose width and height are both within this factor of its own
 
 
-def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch) -> dict[str, Tensor]:
+def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch, printed_eq20: bool = False) -> dict[str, Tensor]:
     """`levels` and `anchors` are those of `AnchorHead`."""
     outputs = torch.cat([level.flatten(1, 3) for level in levels], dim=1)
     anchors, device = anchors.float(), outputs.device
@@ -43,9 +44,10 @@ def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch) -> dict[str
         "objectness": F.binary_cross_entropy_with_logits(outputs[..., 4], quality, reduction="sum"),
         "class": (sigmoid_focal_loss(logits, one_hot.expand_as(logits), alpha=-1).sum(-1) * mask).sum(),
     }
+    weights, gain = (EQ20_WEIGHTS, 1.0) if printed_eq20 else (WEIGHTS, GAIN)
     # The floor keeps a batch of background frames from weighing more than one with objects.
-    scale = GAIN / mask.sum().clamp(min=8 * len(outputs))
-    return {name: terms[name] * weight * scale for name, weight in WEIGHTS.items()}
+    scale = gain / mask.sum().clamp(min=8 * len(outputs))
+    return {name: terms[name] * weight * scale for name, weight in weights.items()}
 
 
 def fitting_anchors(boxes: Tensor, anchors: Tensor) -> Tensor:
