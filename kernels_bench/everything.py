@@ -18,15 +18,17 @@ PART_SECONDS = 530
 # A benchmark starts no measurement later than this, which leaves the last one time to end.
 PART_MINUTES = "7"
 MOST_CONTINUATIONS = 8
-TESTS = ("ops", "nn", "dropin")
+TESTS = ("ops", "nn", "dropin", "detect")
 
 
 def benchmarks(device: str) -> dict[str, list[str]]:
     """Each part's command. Its result file is named after it."""
-    parts = {name: [name] for name in ("tune", "ops", "launch", "blocks")}
+    parts = {"commands": ["train", "--models", "cmee-n", "--tasks", "commands"]}
+    parts |= {name: [name] for name in ("tune", "ops", "launch", "blocks")}
     models = train.DEFAULT_MODELS[device]
     for model in models:
-        parts[f"train-{model}"] = ["train", "--models", model, "--variants", *_variants(device, train.EAGER_VARIANTS)]
+        options = ["--tasks", "training", "inference", "--variants", *_variants(device, train.EAGER_VARIANTS)]
+        parts[f"train-{model}"] = ["train", "--models", model, *options]
     for model in models if device == "cuda" else ():
         options = ["--tasks", "training", "--variants", "triton", "torch-compiled"]
         parts[f"train-{model}-compiled"] = ["train", "--models", model, *options]

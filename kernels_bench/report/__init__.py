@@ -74,7 +74,7 @@ def newest(sources: Sequence[Path]) -> dict[Path, Document]:
 
 
 def has_plot(document: Document) -> bool:
-    return SECTIONS[document["command"]][1] is tables.contest
+    return SECTIONS[document["command"]][1] is tables.contest and bool(tables.rows_of(document))
 
 
 def plot_path(page: Path, path: Path, document: Document) -> str:

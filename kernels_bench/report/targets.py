@@ -92,10 +92,10 @@ def _runs(target: Target, documents: Sequence[Document]) -> list[tuple[int, Vari
 
 
 def _outcome(target: Target, documents: Sequence[Document]) -> list[str]:
-    """An op is judged by its graph, which leaves out the host's speed; a training step has none."""
+    """A time is judged by its graph, which leaves out the host's speed. A baseline's step may have none."""
     for batch, variants, document in _runs(target, documents):
         graph, python = (target.figure(variants, document, mode) for mode in ("graph", "python"))
-        if (judged := python if target.is_training else graph) is not None:
+        if (judged := python if target.is_training and graph is None else graph) is not None:
             status = "met" if judged >= target.least else "missed"
             figures = ["" if figure is None else target.form.format(figure) for figure in (graph, python)]
             return [*figures, status if batch == cases.BATCH else f"{status} at batch {batch}"]

@@ -58,6 +58,8 @@ def _measure(entrants: Sequence[tuple[Row, Trial]], meter: Meter, graphs: bool) 
             with VARIANTS[row["variant"]].scope():
                 for step in trial.capturable:
                     row["steps"][step]["graph"] = meter.time_graph(trial.steps[step])
+                for step, capture in trial.self_capturing.items():
+                    row["steps"][step]["graph"] = meter.time(capture())
 
 
 def seconds(row: Row | None, mode: str = "python") -> float | None:

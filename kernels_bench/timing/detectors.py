@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +12,22 @@ from torchvision.ops import StochasticDepth
 
 import fusedet
 import fusedops
-from fusedet.nets.detector import Boxes, Detector
+from fusedet.batch import slots_for
+from fusedet.boxes import Boxes
+from fusedet.nets.detector import Detector
+from fusedet.training.capture import CapturedStep
+from fusedet.training.processes import Processes
+from fusedet.training.recipes import get_recipe
+from fusedet.training.state import TrainState
+from fusedet.training.step import Step
 from kernels_bench.cases import Setting
 from kernels_bench.timing.trials import Case, Groups, Trial, WrongResult
 from kernels_bench.timing.variants import REFERENCE, Variant
 
 CLASSES, BOXES_PER_IMAGE = 3, 8
 # Small enough that the timed steps leave the weights near where they started.
-LEARNING_RATE = 1e-6
+LR_FACTOR = 1e-4
+STEPS_PER_READ = 16
 
 
 def detector_case(model: str, task: str, setting: Setting, variants: Sequence[str], compiler: str) -> Case:
@@ -33,16 +41,13 @@ def detector_case(model: str, task: str, setting: Setting, variants: Sequence[st
         weights = torch.promote_types(dtype, torch.float32)
         detector: Any = copy.deepcopy(prototype()).train(training)
         variant.switch(detector.to(setting.device, weights, memory_format=torch.channels_last))
-        for name, part in detector.named_children():
-            if variant.compiled and name in ("backbone", "neck"):  # As `fusedet train --compile` does.
-                part.compile(backend=compiler, dynamic=False)
+        if variant.compiled:
+            detector.compile_features(backend=compiler, dynamic=False)
         images, targets = _batch(setting)
         runner = _Runner(detector, images.to(weights), targets, dtype)
-        if not training:
-            return runner.inference_trial()
-        trial = runner.training_trial()
-        # The reference is in a wider dtype, where a graph kept for backward might not fit.
-        return replace(trial, evidence=torch.no_grad()(trial.evidence)) if variant is REFERENCE else trial
+        if variant is REFERENCE:  # It is in a wider dtype, where a graph kept for backward might not fit.
+            return Trial(torch.no_grad()(runner.features), {})
+        return runner.training_trial() if training else runner.inference_trial()
 
     main_step = "step" if training else "predict"
     return Case(f"{model} {task}", setting, variants, build, main_step, ("images", setting.shape[0]), has_layers=True)
@@ -77,47 +82,54 @@ def _prototype(model: str, setting: Setting, calibrate: bool) -> Detector:
 
 class _Runner:
     def __init__(self, detector: Any, images: Tensor, targets: list[Boxes], dtype: torch.dtype) -> None:
-        self.detector, self.images, self.targets = detector, images, targets
-        self.padded = detector.prepare([detector.pick_channels(image) for image in images])[0]
-        self.parameters = list(detector.parameters())
-        self.optimizer = torch.optim.SGD(self.parameters, LEARNING_RATE, momentum=0.9, weight_decay=1e-4)
+        self.detector, self.images, self.amp = detector, images, dtype if dtype.itemsize == 2 else None
+        batch = detector.batch([detector.pick_channels(image) for image in images], targets)
+        self.batch = batch._replace(pixels=batch.pixels.to(dtype)).with_slots(slots_for(BOXES_PER_IMAGE))
         # A CUDA graph can't hold autocast's cached weights.
-        options: dict[str, Any] = {"dtype": dtype, "enabled": dtype.itemsize == 2, "cache_enabled": False}
+        options: dict[str, Any] = {"dtype": dtype, "enabled": self.amp is not None, "cache_enabled": False}
         self.autocast = functools.partial(torch.autocast, images.device.type, **options)
-        # Only CMEE-Det has a part that never waits on the host.
-        self.capturable = ["network"] if detector.one_stage else []
-        self.weight_bytes = sum(weight.nbytes for weight in self.parameters)
 
     def training_trial(self) -> Trial:
-        steps = {"step": self.step} | dict.fromkeys(self.capturable, self.network_gradients)
-        return Trial(self.features, steps, self.capturable, 2 * self.weight_bytes + self.images.nbytes)
+        """The trainer's own step, with the default recipe."""
+        recipe = get_recipe("default", self.detector.config.name)
+        self.detector.sample_rois(recipe.rois)
+        state = TrainState(self.detector, recipe, self.amp)
+        step = Step(state, Processes(state.device))
+        step.schedule(LR_FACTOR)
+
+        def captured() -> Callable[[], list[Tensor]]:
+            said: list[str] = []
+            replayed = CapturedStep(step, said.append)
+            (call := self._stepping(replayed))()
+            if replayed.graphs is None:
+                raise RuntimeError(" ".join(said))
+            return call
+
+        held = [state.grad, self.batch.pixels, *itertools.chain(*state.tensors().values())]
+        eager = self._stepping(CapturedStep(step, print, capture=False))
+        return Trial(self.features, {"step": eager}, (), sum(x.nbytes for x in held), {"step": captured})
+
+    def _stepping(self, step: CapturedStep) -> Callable[[], list[Tensor]]:
+        numbers = itertools.count()
+
+        def call() -> list[Tensor]:
+            losses = step([self.batch], seed=(number := next(numbers)))
+            if number % STEPS_PER_READ == 1 and not losses.isfinite().all():  # The loop, too, reads now and then.
+                raise WrongResult(f"the losses are {losses.tolist()}")
+            return [losses]
+
+        return call
 
     def inference_trial(self) -> Trial:
-        steps = {"predict": self.predict} | dict.fromkeys(self.capturable, self.network_outputs)
-        return Trial(torch.no_grad()(self.features), steps, self.capturable, self.weight_bytes + self.images.nbytes)
+        held = sum(x.nbytes for x in (self.images, *self.detector.parameters()))
+        steps = {"predict": self.predict, "network": self.network_outputs}
+        return Trial(torch.no_grad()(self.features), steps, ["network"], held)
 
     def features(self) -> Groups:
         """The backbone's maps, finest first, which hold all that the variants compute differently."""
         with self.autocast():
-            maps = self.detector.backbone(self.padded)
+            maps = self.detector.backbone(self.batch.pixels)
         return [[x.detach()] for x in (maps.values() if isinstance(maps, dict) else maps)]
-
-    def step(self) -> list[Tensor]:
-        with self.autocast():
-            losses = self.detector(self.images, self.targets)
-        loss = torch.stack([term.float() for term in losses.values()]).sum()
-        loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        # The training loop also reads the loss at every step. A gradient that isn't finite shows in the next one.
-        if not loss.isfinite():
-            raise WrongResult(f"the loss is {loss.item()}")
-        return [loss.detach()]
-
-    def network_gradients(self) -> Sequence[Tensor]:
-        with self.autocast():
-            levels = self.detector.features(self.padded)
-        return torch.autograd.grad(torch.stack([level.square().mean() for level in levels]).sum(), self.parameters)
 
     def predict(self) -> list[Tensor]:
         with torch.no_grad(), self.autocast():
@@ -125,4 +137,4 @@ class _Runner:
 
     def network_outputs(self) -> list[Tensor]:
         with torch.no_grad(), self.autocast():
-            return self.detector.features(self.padded)
+            return self.detector.features(self.batch.pixels)

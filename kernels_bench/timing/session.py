@@ -93,7 +93,13 @@ def conduct(meter: Meter, log: Log, work: Callable[[], object], table: Callable[
     return FAILED if contest.ours_failed(log.rows) else 0
 
 
-def run_contest(command: str, arguments: argparse.Namespace, cases: Callable[[Log], Iterable[Case]]) -> int:
+def run_contest(
+    command: str,
+    arguments: argparse.Namespace,
+    cases: Callable[[Log], Iterable[Case]],
+    first: Callable[[Meter, Log], None] | None = None,
+) -> int:
+    """`first` adds rows of other kinds, before the cases' rows."""
     meter = meter_for(arguments.device, arguments.seconds)
     if not meter.times_kernels:
         if kernels := [name for name in arguments.variants or () if VARIANTS[name].backend == "triton"]:
@@ -105,6 +111,8 @@ def run_contest(command: str, arguments: argparse.Namespace, cases: Callable[[Lo
     def work() -> None:
         if "ceilings" not in log.document:
             log.document["ceilings"] = machine.ceilings(meter, dtype_of(arguments))
+        if first:
+            first(meter, log)
         for case in cases(log):
             contest.run_case(case, meter, log)
 

@@ -30,9 +30,14 @@ def title(row: Row) -> str:
     return f"{row['name']}, {'x'.join(map(str, row['shape']))}, {row['dtype']}{layout}"
 
 
+def rows_of(document: Document, kind: str | None = None) -> list[Row]:
+    """By default, those of the cases."""
+    return [row for row in document["rows"] if row.get("kind") == kind]
+
+
 def by_case(document: Document) -> dict[str, dict[str, Row]]:
     cases: dict[str, dict[str, Row]] = {}
-    for row in document["rows"]:
+    for row in rows_of(document):
         cases.setdefault(title(row), {})[row["variant"]] = row
     return cases
 
@@ -77,7 +82,36 @@ def _step_names(rows: Sequence[Row]) -> dict[str, str]:
 
 
 def contest(document: Document) -> str:
-    steps = _step_names(document["rows"])
+    kinds = {None: _cases, "command": _commands, "decoding": _decoding}
+    return "\n\n".join(table(document) for kind, table in kinds.items() if rows_of(document, kind)) or markdown([], [])
+
+
+def _commands(document: Document) -> str:
+    phases = ("waiting", "stepping", "scoring", "saving")
+    header = ["command", "images", "wall clock, s", *phases, "other", "images/s", "in the last epoch", "step", "status"]
+    lines = []
+    for row in rows_of(document, "command"):
+        cells = [""] * (len(header) - 2)
+        if row["status"] == "ok":
+            total, parts = row["seconds"]["total"], [row["seconds"][phase] for phase in phases]
+            cells = [str(row["images"]), *map(figure, (total, *parts, total - sum(parts), row["images"] / total))]
+            trained = "last_epoch" in row
+            cells.append(figure(row["last_epoch"]["images_per_second"]) if trained else "")
+            cells.append(("captured" if row["captured"] else "eager") if trained else "")
+        lines.append([row["name"], *cells, _status(row)])
+    return markdown(header, lines)
+
+
+def _decoding(document: Document) -> str:
+    [row] = rows_of(document, "decoding")
+    if row["status"] != "ok":
+        return f"Decoding: {row['status']}."
+    ours, pillow, ratio = (figure(x) for x in (row["ours"] * 1e3, row["pillow"] * 1e3, row["ours"] / row["pillow"]))
+    return f"Feeding a pair takes {ours} ms of CPU time, {ratio} times the {pillow} ms in which Pillow decodes it."
+
+
+def _cases(document: Document) -> str:
+    steps = _step_names(rows_of(document))
     header = ["case", "variant", *(f"{name}{suffix}, ms" for name in steps.values() for suffix in MODES.values())]
     header += ["spread", *(f"time / ours{suffix}" for suffix in MODES.values()), "peak MiB", "rate", "status"]
     lines = []

@@ -1,17 +1,22 @@
-"""Time a detector's whole training step and its inference, beside the papers' plain equations."""
+"""Time a detector's whole training step and its inference beside the papers' plain equations, and whole commands."""
 
 import argparse
+import functools
 from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from kernels_bench.cases import Setting
 from kernels_bench.timing import session
 from kernels_bench.timing.errors import Refusal
+from kernels_bench.timing.meters import Meter
 from kernels_bench.timing.results import Log
 from kernels_bench.timing.trials import Case
 
 DEFAULT_MODELS = {"cuda": ["cmee-paper", "trimodal-b1"], "cpu": ["cmee-n"]}
 EAGER_VARIANTS = ["triton", "torch", "plain", "sdpa"]
-TASKS = ("training", "inference")
+TASKS = ("training", "inference", "commands")
+DEFAULT_FRAMES = {"cuda": 4096, "cpu": 128}
 
 # The papers' frames as (channels, height, width).
 FRAMES = {"cmee": (4, 640, 640), "trimodal": (5, 301, 391)}
@@ -25,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     size = f"the side of a square frame (default: the papers' frames on a GPU, {CPU_SIZE} on a CPU)"
     parser.add_argument("--size", type=session.positive(int), help=size)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--data", type=Path, help="the set for the commands (default: generated 640x512 JPEG pairs)")
+    frames = "how many to generate (default: 4096 on a GPU, 128 on a CPU)"
+    parser.add_argument("--frames", type=session.positive(int), help=frames)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -38,7 +46,22 @@ def run(arguments: argparse.Namespace) -> int:
             model_config(model, classes=("any",), size=arguments.size)
     except ValueError as error:
         raise Refusal(str(error)) from error
-    return session.run_contest("train", arguments, lambda log: chosen_cases(arguments, log))
+    first = functools.partial(time_whole_commands, arguments) if "commands" in arguments.tasks else None
+    return session.run_contest("train", arguments, lambda log: chosen_cases(arguments, log), first)
+
+
+def time_whole_commands(arguments: argparse.Namespace, meter: Meter, log: Log) -> None:
+    from kernels_bench.timing import commands
+
+    on_gpu = arguments.device == "cuda"
+    size, batch = arguments.size or (None if on_gpu else CPU_SIZE), arguments.batch or (16 if on_gpu else None)
+    amp = {"bfloat16": "bf16", "float32": "off"}.get(arguments.dtype)
+    flags = [f"--{name}={value}" for name, value in {"size": size, "batch": batch, "amp": amp}.items() if value]
+    with TemporaryDirectory() as folder:
+        data = arguments.data or commands.jpeg_set(Path(folder), arguments.frames or DEFAULT_FRAMES[arguments.device])
+        commands.time_decoding(data, meter, log)
+        for model in arguments.models:
+            commands.time_commands(model, data, Path(folder), flags, meter, log)
 
 
 def chosen_cases(arguments: argparse.Namespace, log: Log) -> Iterator[Case]:

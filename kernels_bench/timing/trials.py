@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ class Trial:
     capturable: Sequence[str] = ()
     resident_bytes: int = 0
     """Held between calls, and counted in the peak."""
+    self_capturing: Mapping[str, Callable[[], Callable[[], Any]]] = field(default_factory=dict)
+    """For the steps that make their own graphs: what captures one, and returns the call that replays it."""
 
 
 @dataclass(frozen=True)

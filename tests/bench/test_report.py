@@ -127,8 +127,9 @@ def test_all_runs_the_tests_first_continues_unfinished_parts_and_reports_last(mo
 
     monkeypatch.setattr(everything, "run_part", run_part)
     assert main(["all", "--device", "cpu", "--out", str(tmp_path)]) == FAILED
-    assert ran == ["tests/ops", "tests/nn", "tests/dropin", "ops", "ops", "ops", "launch", "blocks", "train", "report"]
-    assert main(["all", "--device", "cpu", "--part", "tune"]) == 0 and ran[10:] == ["tune"]
+    tests = ["tests/ops", "tests/nn", "tests/dropin", "tests/detect"]
+    assert ran == [*tests, "train", "ops", "ops", "ops", "launch", "blocks", "train", "report"]
+    assert main(["all", "--device", "cpu", "--part", "tune"]) == 0 and ran[12:] == ["tune"]
     assert main(["all", "--device", "cpu", "--part", "typo"]) == REFUSED
 
 

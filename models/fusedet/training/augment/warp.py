@@ -106,7 +106,8 @@ def _filtered(source: Tensor, at: int, reach: int, field: _Fields, u: Tensor, v:
     total = u.new_zeros(len(u), len(source), *u.shape[1:])
     for x, (_, x_weight) in zip(xs, across):
         for y, (_, y_weight) in zip(ys, down):
-            samples = F.grid_sample(atlas, torch.stack([x, y], dim=-1), padding_mode="border", align_corners=False)
+            grid = torch.view_as_real(torch.complex(x, y))  # interleaves several times as fast as `stack`
+            samples = F.grid_sample(atlas, grid, padding_mode="border", align_corners=False)
             total.addcmul_(samples, (x_weight * y_weight)[:, None])
     return total
 
@@ -116,6 +117,6 @@ def _tap_pairs(share: Tensor, length: Tensor, reach: Tensor, pairs: int) -> list
     centre = share * length
     first = (centre - reach).add_(0.5).floor_().clamp_(min=0).add_(0.5)
     places = first + torch.arange(2 * pairs, device=share.device)[:, None, None, None]
-    weights = (reach - (places - centre).abs_()).clamp_(min=0).mul_(places < length)
+    weights = (reach - (places - centre).abs_()).clamp_(min=0).mul_((length - places).sign_().clamp_(min=0))
     sums = (weights[0::2] + weights[1::2]).clamp_(min=1e-12)
     return list(zip(places[0::2] + weights[1::2] / sums, sums / sums.sum(0)))
