@@ -38,7 +38,9 @@ def _shape_problems(frame: Frame, heat: Probe, stretch: bool) -> list[Problem]:
     return [Problem("pairs of different shapes, thermal stretched to the RGB frame and not registered", sizes)]
 
 
-def probe_pair(stem: str, rgb: str, thermal: str, options: DataOptions, sensor: str | None = None) -> tuple[Frame, Probe, list[Problem]]:
+def probe_pair(
+    stem: str, rgb: str, thermal: str, options: DataOptions, sensor: str | None = None
+) -> tuple[Frame, Probe, list[Problem]]:
     """A pair as a frame without objects, what its thermal image is like, and the problems that it can be read with."""
     if rgb.lower().endswith(".npy"):
         colour = heat = probe_stack(rgb, options)

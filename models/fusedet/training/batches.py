@@ -10,7 +10,7 @@ from statistics import median_high
 import numpy as np
 import torch
 
-from fusedet.batch import Batch, padded
+from fusedet.batch import Batch
 from fusedet.boxes import COORDINATES, Size
 from fusedet.data import PairedDataset
 from fusedet.data.feeding import Feed, Frames
@@ -69,7 +69,7 @@ class Batches:
         self.feed = Feed(partial(data.planes, modalities=model.modalities), order, model.mean.device, workers)
         # The frames' median shape as the model sees it, so that little of a batch is padding.
         heights, widths = zip(*self._scaled_sizes(range(len(data))))
-        self.usual_canvas = padded(median_high(heights)), padded(median_high(widths))
+        self.usual_canvas = model.config.padded_size(median_high(heights), median_high(widths))
 
     def _scaled_sizes(self, indices: Sequence[int]) -> list[Size]:
         return [self.model.config.scaled_size(*self.data.frames[index].size[::-1]) for index in indices]
@@ -86,7 +86,7 @@ class Batches:
             how = replace(how, mosaic=0.0)
         sizes, canvas = self._scaled_sizes(indices), self.usual_canvas
         if how.scale is None:
-            canvas = padded(max(size[0] for size in sizes)), padded(max(size[1] for size in sizes))
+            canvas = model.config.padded_size(*map(max, zip(*sizes)))
         listed = [self.data.frames[index] for index in indices]
         objects = [frame.objects / (*frame.size * (COORDINATES // 2), 1) for frame in listed]
         tiles = draw_tiles(objects, sizes, canvas, how, np.random.default_rng([order.seed, step, order.processes.rank]))

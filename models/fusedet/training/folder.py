@@ -19,7 +19,7 @@ from fusedet.nets.weights import (
     save_model,
     write_tensors,
 )
-from fusedet.nets.zoo import upgrade_options
+from fusedet.nets.zoo import AS_PRINTED, upgrade_options
 from fusedet.training.reports import curves_png, log_csv
 from fusedet.training.state import Snapshot, TrainState
 
@@ -81,6 +81,11 @@ class RunFolder:
         if version not in READABLE_VERSIONS:
             raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
         return stored | {"plan": upgrade_options(stored["plan"])} if version == 1 else stored
+
+    def defaults_begun_with(self) -> dict[str, Any]:
+        """Options whose defaults have changed between releases, as the run here has them, if there is one."""
+        plan = self._stored_plan()["plan"] if (self.path / PLAN_NAME).exists() else {}
+        return {name: plan[name] for name in AS_PRINTED if name in plan}
 
     def read_checkpoint(self) -> Snapshot | None:
         path = self.path / CHECKPOINT_NAME

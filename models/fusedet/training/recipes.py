@@ -85,6 +85,12 @@ _PAPERS = {
 }
 
 
+def model_options_of(name: str, model: str) -> dict[str, Any]:
+    """The part of a recipe that the model carries, since it holds for the model's own loss and for prediction."""
+    follows_paper = family_of(model) == "cmee" and name in ("paper", "cmee-paper")
+    return {"printed_eq20": True, "letterbox": True} if follows_paper else {}
+
+
 def get_recipe(name: str, model: str, **changes: Any) -> Recipe:
     """The named recipe for a model, with those `changes` that are not None."""
     family = family_of(model)

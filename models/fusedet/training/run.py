@@ -41,7 +41,8 @@ def train(data: str | Path, out: str | Path, model: str | None = None, **options
         frames, val = open_splits(data, **setup.data_options_of(options, settings))
         if settings.evaluate:
             require_boxes(val, "; give --no-eval to train without it")
-        config = setup.choose_config(model, options, frames, settings.weights)
+        begun = processes.on_main(RunFolder(Path(out), {}).defaults_begun_with) if settings.resume else {}
+        config = setup.choose_config(model, options, frames, settings, begun)
         recipe = settings.recipe_for(config.name, processes.count)
 
         folder = RunFolder(Path(out), setup.plan_of(config, recipe, settings, frames))

@@ -17,7 +17,7 @@ from fusedet.nets.detector import Detector
 from fusedet.nets.fusions import options_unused_by
 from fusedet.nets.weights import read_weights
 from fusedet.nets.zoo import build_model, model_config
-from fusedet.training.recipes import Recipe
+from fusedet.training.recipes import Recipe, model_options_of
 from fusedet.training.settings import Settings
 from fusedet.training.state import TrainState
 from fusedet.training.transfer import transfer
@@ -48,8 +48,11 @@ def data_options_of(options: dict[str, Any], settings: Settings) -> dict[str, An
     return {name: camera[name] for name in CAMERA_OPTIONS if name in camera} | settings.data_options
 
 
-def choose_config(name: str | None, options: dict[str, Any], data: PairedDataset, weights: Any) -> ModelConfig:
-    """An option that is not given comes from the earlier weights, else from the data, else from the model."""
+def choose_config(
+    name: str | None, options: dict[str, Any], data: PairedDataset, settings: Settings, begun: dict[str, Any]
+) -> ModelConfig:
+    """An option that is not given comes from the run `begun`, the recipe, earlier weights, the data or the model."""
+    weights = settings.weights
     earlier = read_weights(weights)[1] if weights else {}
     earlier_name = earlier.pop("name", None)
     if weights and name not in (None, earlier_name):
@@ -61,8 +64,9 @@ def choose_config(name: str | None, options: dict[str, Any], data: PairedDataset
         earlier = {key: value for key, value in earlier.items() if key not in options_unused_by(given["fusion"])}
     given |= {name: getattr(data.options, name) for name in CAMERA_OPTIONS}
     modalities = [each for each in earlier.get("modalities", data.modalities) if each in data.modalities]
-    values = earlier | {"modalities": modalities} | given | {"classes": tuple(data.classes)}
-    config = model_config(name or earlier_name or DEFAULT_MODEL, **values)
+    name = name or earlier_name or DEFAULT_MODEL
+    values = earlier | {"modalities": modalities} | model_options_of(settings.recipe, name) | begun | given
+    config = model_config(name, **values | {"classes": tuple(data.classes)})
     if missing := [each for each in config.modalities if each not in data.modalities]:
         raise ValueError(f"{data.path} has no {missing[0]} channel; choose from {', '.join(data.modalities)}")
     return config

@@ -48,7 +48,7 @@ def tiny(**options):
 
 
 def save_as_format_1(model, path, **options):
-    later = ("bgr", "thermal_range", "palette", "printed_eq19", "letterbox")
+    later = ("bgr", "thermal_range", "palette", "printed_eq19", "printed_eq20", "letterbox")
     config = {key: value for key, value in asdict(model.config).items() if key not in later} | options
     header = {"kind": "weights", "format_version": 1, "config": config}
     safetensors.torch.save_file(model.state_dict(), path, {"fusedet": json.dumps(header)})
@@ -95,4 +95,11 @@ def test_options_that_format_1_ignored_stay_ignored(tmp_path, fusion, ignored):
     fusedet.register_fusion("own", BiTE)
     model = tiny(fusion=fusion)
     save_as_format_1(model, tmp_path / "weights.safetensors", **ignored)
+    assert fusedet.load_model(tmp_path).config == model.config
+
+
+def test_the_papers_model_of_format_1_keeps_its_meaning(tmp_path):
+    earlier = {"printed_eq19": False, "printed_eq20": False, "letterbox": False}
+    model = fusedet.create_model("cmee-paper", 2, size=64, width=1 / 8, **earlier).eval()
+    save_as_format_1(model, tmp_path / "weights.safetensors")
     assert fusedet.load_model(tmp_path).config == model.config

@@ -84,7 +84,7 @@ def register_fusion(name: str, factory: Callable[[int], nn.Module] | None = None
 
 
 def is_built_in(name: str) -> bool:
-    return name in _BUILT_IN
+    return name in BUILT_IN
 
 
 def list_fusions() -> list[str]:
