@@ -166,9 +166,9 @@ def test_a_stopped_prediction_keeps_its_results(name, workers, make_run, tmp_pat
     if workers:
         inputs = [tmp_path / "rgb", tmp_path / "ir"]
         for folder, index in itertools.product(inputs, range(400)):
-            write(folder / f"{index}.png", noise(32, 32, 3))
+            write(folder / f"{index}.png", noise(32, 32))
     else:
-        inputs = [write_video(tmp_path / name, [noise(32, 32, 3)] * 400, 25) for name in ("a.mkv", "b.mkv")]
+        inputs = [write_video(tmp_path / name, [noise(32, 32)] * 400, 25, "gray") for name in ("a.mkv", "b.mkv")]
     out, run = tmp_path / "out", make_run("cmee-n", size=32, width=1 / 16)
     command = [sys.executable, "-m", "fusedet", "predict", run, *inputs, "--out", out, "--workers", workers, *FEW]
     process = subprocess.Popen(list(map(str, command)), start_new_session=True)

@@ -13,7 +13,6 @@ BLOCKS = {
     "EFEM dense": lambda: nn.EFEM(CHANNELS, True),
     "MSFFM": lambda: nn.MSFFM(CHANNELS, (1, 2)),
     "CMFFM": lambda: nn.CMFFM(CHANNELS, 1, 2),
-    "CMFFM printed": lambda: nn.CMFFM(CHANNELS, printed_eq19=True),
     "CMFFM pooled": lambda: nn.CMFFM(CHANNELS, kv_stride=2),
     "CMFFM context": lambda: nn.CMFFM(CHANNELS, 2, 1, "context"),
     "MAGE": lambda: nn.MAGE(CHANNELS),

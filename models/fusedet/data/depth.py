@@ -37,7 +37,7 @@ def _decoded(path: Path, bits: int) -> Counts:
             frame = next(container.decode(video=0))
     except (av.FFmpegError, StopIteration) as error:
         raise ValueError(f"its {bits}-bit samples can't be decoded ({error})") from None
-    colours = frame.to_ndarray(format="rgb48le") >> (16 - bits)
+    colours = np.asarray(frame.to_ndarray(format="rgb48le"), np.uint16) >> (16 - bits)
     if not frame.format.is_rgb and frame.format.components[0].bits == bits and np.ptp(colours, axis=2).max() < 16:
         return Counts(frame_counts(frame), 2**bits - 1)
     return Counts(colours, 2**bits - 1)

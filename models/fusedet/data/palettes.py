@@ -48,7 +48,7 @@ def _thumbnail(picture: Image.Image) -> Image.Image:
 
 def is_coloured(picture: Image.Image) -> bool:
     strong = chroma(np.asarray(_thumbnail(picture))) > GREY_CHROMA
-    return np.count_nonzero(strong) > _COLOURED_SHARE * strong.size
+    return bool(np.count_nonzero(strong) > _COLOURED_SHARE * strong.size)
 
 
 def _nearest(colours: np.ndarray, palette: str) -> np.ndarray:

@@ -11,6 +11,10 @@ from fusedet.export.graph import DetectorGraph
 from fusedet.nets.heads.anchor_loss import GAIN, WEIGHTS
 from fusedet.nets.zoo import AS_PRINTED
 from fusedet.training.folder import RunFolder
+from fusedops import use_backend
+from fusedops.runtime.layout import to_map, to_tokens
+from tests.harness import DEVICE, each_backend
+from tests.nn.blocks import assert_all_close, step
 
 
 def paper(**options):
@@ -18,12 +22,17 @@ def paper(**options):
     return fusedet.create_model("cmee-paper", 2, size=96, width=1 / 8, stages="4", **options)
 
 
-def test_eq_19():
-    block, joint = paper().fusions[4].cmffm, []
-    block.reduce.register_forward_hook(lambda layer, inputs, out: joint.extend(inputs))
-    found = block(*torch.randn(2, 2, 128, 3, 4))
-    separable = block.expand_norm(block.expand(block.depthwise(F.relu(block.reduce(joint[0])))))
-    torch.testing.assert_close(found, block.norm(block.shortcut(joint[0]) + F.relu(separable)))
+@each_backend
+def test_eq_19(backend):
+    block, maps = paper().fusions[4].cmffm.to(DEVICE), torch.randn(2, 2, 128, 3, 4, device=DEVICE)
+
+    def printed(a, b):
+        joint = to_map(block._interact([to_tokens(a), to_tokens(b)], a), a)
+        separable = block.expand_norm(block.expand(block.depthwise(F.relu(block.reduce(joint)))))
+        return block.norm(block.shortcut(joint) + F.relu(separable))
+
+    with use_backend(backend):
+        assert_all_close(step(block, maps), step(block, maps, printed), 2e-5)
 
 
 def test_eq_20():
