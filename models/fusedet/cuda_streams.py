@@ -30,14 +30,16 @@ def side_by_side(calls: Sequence[Callable[[Tensor], Result]], inputs: Sequence[T
     for stream in streams[1:]:
         stream.wait_stream(main)
     results = []
-    for index, (call, x) in enumerate(zip(calls, inputs)):
-        stream = streams[index % len(streams)]
-        with torch.cuda.stream(stream):
-            results.append(result := call(x))
-        if stream is not main:  # or the allocator may reuse these while the other stream still reads them
-            x.record_stream(stream)
-            if isinstance(result, Tensor):
-                result.record_stream(main)
-    for stream in streams[1:]:
-        main.wait_stream(stream)
+    try:
+        for index, (call, x) in enumerate(zip(calls, inputs)):
+            stream = streams[index % len(streams)]
+            with torch.cuda.stream(stream):
+                results.append(result := call(x))
+            if stream is not main:  # or the allocator may reuse these while the other stream still reads them
+                x.record_stream(stream)
+                if isinstance(result, Tensor):
+                    result.record_stream(main)
+    finally:  # a capture can't end while a stream is still apart
+        for stream in streams[1:]:
+            main.wait_stream(stream)
     return results

@@ -1,13 +1,18 @@
 """The device to work on, and the cores to feed it with."""
 
+import logging
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
-MOST_WORKERS = 16
+MOST_WORKERS, MOST_BYTES_READY = 16, 4 * 2**30
+SHARED_MEMORY = Path("/dev/shm")
+
+log = logging.getLogger("fusedet")
 
 
 def usable_device(name: str | None) -> torch.device:
@@ -28,10 +33,19 @@ def usable_cores() -> int:
     return cores
 
 
-def default_workers(device: torch.device) -> int:
-    """A GPU gets all but one of this process's share of the cores. A CPU needs most of them for the network."""
-    cores = usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(cores // 8 if device.type == "cpu" else max(1, cores - 1), MOST_WORKERS)
+def default_workers(device: torch.device, batch_bytes: int = 1) -> int:
+    """A GPU gets all but one of this process's share of the cores. A CPU needs most of them for the network.
+
+    There are fewer where the two batches that each worker keeps ready would not fit in shared memory.
+    """
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cores = usable_cores() // processes
+    wanted = min(cores // 8 if device.type == "cpu" else max(1, cores - 1), MOST_WORKERS)
+    # A third, since training's and validation's workers live side by side.
+    room = shutil.disk_usage(SHARED_MEMORY).free // (3 * processes) if SHARED_MEMORY.is_dir() else MOST_BYTES_READY
+    if wanted and room < min(2 * batch_bytes * wanted, MOST_BYTES_READY):
+        log.warning("%s is small, so fewer workers decode; in Docker, raise --shm-size", SHARED_MEMORY)
+    return min(wanted, min(room, MOST_BYTES_READY) // (2 * batch_bytes))
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -61,7 +61,7 @@ def test_two_folders_give_coco_in_the_original_pixels(fusedet, run, pairs, tmp_p
 
 
 def test_a_data_set_gives_yolo_text_that_reads_back(fusedet, run, pairs, tmp_path):
-    fusedet("predict", run, pairs, "--out", tmp_path, "--format", "yolo", "--no-pictures", *FEW)
+    fusedet("predict", run, pairs, "--out", tmp_path, "--format", "yolo", "--no-pictures", "--batch", 1, *FEW)
     for sensor in ("visible", "infrared"):
         shutil.copytree(pairs / sensor / "val", tmp_path / sensor)
     image, target = open_dataset(tmp_path, "all")[1]

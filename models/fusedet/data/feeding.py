@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from fusedet.devices import default_workers
 from fusedet.stopwatch import phase
 
 STEPS_AHEAD = 2  # of a GPU: enough for a copy to overlap the step before
+BYTES_PER_PIXEL = 5  # RGB with 16-bit thermal, or with 8-bit thermal and events
 GROUP_PIXELS = 2**25  # frames that are scored or predicted on together; each is held as floats at its own size
 
 
@@ -82,11 +83,12 @@ class Feed:
     """The frames of each group of indices, on `device`. Its workers last as long as it does."""
 
     def __init__(
-        self, read: Callable[[int], Planes], groups: Any, device: torch.device, workers: int | None = None
+        self, read: Callable[[int], Planes], groups: Any, device: torch.device, workers: int | None, pixels: int = 1
     ) -> None:
-        """`groups` has a length, and is iterated afresh for each pass."""
+        """`groups` has a length, and is iterated afresh for each pass. The largest of them has about `pixels`."""
         self.device = device
-        workers = min(default_workers(device), len(groups) - 1) if workers is None else workers
+        if workers is None:
+            workers = min(default_workers(device, BYTES_PER_PIXEL * pixels), len(groups) - 1)
         self._loader = DataLoader(
             _Decoder(read),
             batch_size=None,
@@ -131,6 +133,19 @@ def _copied_ahead(decoded: Iterable[Frames], device: torch.device) -> Iterator[F
         if len(queued) > STEPS_AHEAD:
             with phase("stepping"):
                 queued.popleft().synchronize()
+
+
+def feed_in_groups(
+    read: Callable[[int], Planes],
+    sizes: Mapping[int, Sequence[int]],
+    most: int,
+    device: torch.device,
+    workers: int | None,
+) -> tuple[Feed, list[list[int]]]:
+    """A feed of the frames whose indices and sizes are given, in that order, and its groups."""
+    groups = in_groups(sizes, lambda index: math.prod(sizes[index]), most)
+    pixels = max((len(group) * math.prod(sizes[index]) for group in groups for index in group), default=1)
+    return Feed(read, groups, device, workers, pixels), groups
 
 
 def in_groups(indices: Iterable[int], pixels: Callable[[int], int], most: int) -> list[list[int]]:

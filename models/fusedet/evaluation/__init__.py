@@ -1,6 +1,5 @@
 """Scoring a detector on a data set."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from fusedet.boxes import COORDINATES, Boxes
 from fusedet.console import Console
 from fusedet.data.classes import class_key, index_by_key
 from fusedet.data.dataset import PairedDataset
-from fusedet.data.feeding import Feed, in_groups
+from fusedet.data.feeding import Feed, feed_in_groups, in_groups
 from fusedet.evaluation.coco import Scores, score
 from fusedet.modalities import CHANNELS, MODALITIES
 from fusedet.prediction.inference import MAX_DETECTIONS, detect, detecting, device_of
@@ -64,9 +63,9 @@ class Scorer:
         self.feed: Any
         if type(dataset) is PairedDataset:  # a subclass may give other items
             require_boxes(dataset)
-            sizes = [frame.size for frame in dataset.frames]
-            self.groups = in_groups(sorted(share, key=sizes.__getitem__), lambda i: math.prod(sizes[i]), batch_size)
-            self.feed = Feed(dataset.planes, self.groups, device, workers)
+            by_size = sorted(share, key=lambda index: dataset.frames[index].size)
+            sizes = {index: dataset.frames[index].size for index in by_size}
+            self.feed, self.groups = feed_in_groups(dataset.planes, sizes, batch_size, device, workers)
         else:
             self.groups = in_groups(share, lambda _: 1, batch_size)
             # A loader without a generator of its own draws from the global one, and would change the training.

@@ -1,7 +1,6 @@
 """What `fusedet predict` can be pointed at, as one stream of frames."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedet.data.dataset import Frame, read_planes
-from fusedet.data.feeding import Feed, Frames, in_groups
+from fusedet.data.feeding import Frames, feed_in_groups
 from fusedet.data.files import IMAGE_EXTENSIONS, holds, split_name
 from fusedet.data.find.layouts import LAYOUTS
 from fusedet.data.find.pairing import Listing, files_in, paired, pairing_fault
@@ -64,8 +63,8 @@ def _whole_planes(frames: Sequence[Frame], options: DataOptions, index: int) -> 
 def _file_shots(
     frames: Sequence[Frame], options: DataOptions, device: torch.device, batch: int, workers: int | None
 ) -> Iterator[list[Shot]]:
-    groups = in_groups(range(len(frames)), lambda index: math.prod(frames[index].size), batch)
-    for decoded, group in zip(Feed(partial(_whole_planes, frames, options), groups, device, workers), groups):
+    sizes = {index: frame.size for index, frame in enumerate(frames)}
+    for decoded, group in zip(*feed_in_groups(partial(_whole_planes, frames, options), sizes, batch, device, workers)):
         yield [
             Shot(frame.stem, Path(frame.rgb).name, image, frame.borders[0] or _blank_border(image))
             for frame, image in zip((frames[index] for index in group), decoded.images())

@@ -66,7 +66,8 @@ class Batches:
         self, data: PairedDataset, order: Order, model: Detector, dtype: torch.dtype, workers: int | None = None
     ) -> None:
         self.data, self.order, self.model, self.dtype = data, order, model, dtype
-        self.feed = Feed(partial(data.planes, modalities=model.modalities), order, model.mean.device, workers)
+        pixels = max(math.prod(f.size) for f in data.frames) * order.recipe.images_per_step // order.processes.count
+        self.feed = Feed(partial(data.planes, modalities=model.modalities), order, model.mean.device, workers, pixels)
         # The frames' median shape as the model sees it, so that little of a batch is padding.
         heights, widths = zip(*self._scaled_sizes(range(len(data))))
         self.usual_canvas = model.config.padded_size(median_high(heights), median_high(widths))

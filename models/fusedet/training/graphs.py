@@ -1,5 +1,6 @@
 """Parts of a step as CUDA graphs."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -56,7 +57,7 @@ class CudaGraphs(Graphs):
         torch.cuda.synchronize()
 
     def rehearse(self, part: Callable[..., Any], *tensors: Tensor) -> Any:
-        with self._on_own_streams():
+        with self._on_own_streams(), _refusing_waits():
             return part(*tensors)
 
     def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
@@ -74,6 +75,19 @@ class CudaGraphs(Graphs):
                 torch._C._cuda_endAllocateToPool(index, self.pool)
             raise
         return graph.replay, outputs
+
+
+@contextmanager
+def _refusing_waits() -> Iterator[None]:
+    """A wait on the host raises here, harmlessly. Within a capture it would also leak the graph's memory."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def graphs_for(device: torch.device) -> Callable[[], Graphs] | None:

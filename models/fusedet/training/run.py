@@ -101,7 +101,7 @@ def _train_epochs(
 
     if state.history and not state.epoch:
         score_if_due()
-    step = CapturedStep(Step(state, processes), console.print, settings.capture)
+    step = CapturedStep(Step(state, processes), plain_console(settings.quiet).print, settings.capture)
     with Reporter(console, state.step, order.total_steps, state.recipe.images_per_step).showing() as reporter:
         for _ in fit(state, step, batches, reporter.on_read):
             save()

@@ -28,7 +28,8 @@ class Step:
         self.state, self.model, self.processes = state, state.model, processes
         self.loss_names: list[str] = []
         self.lr_factor, self.blend = state.grad.new_zeros(()), state.grad.new_zeros(())
-        self.grad_norm = state.grad.new_zeros(())
+        self.witness: Tensor | None = None
+        """If set, each update first copies the gradient here, so that a replay's can be checked."""
         self._grads = [pair for each in state.optimizers for pair in zip(each.weights, each.grads)]
         self._averages, self._weights = (
             [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
@@ -113,14 +114,16 @@ class Step:
     def update(self) -> None:
         """Use up the gradients gathered so far."""
         state, taken = self.state, torch.ones_like(self.lr_factor)
+        if self.witness is not None:
+            self.witness.copy_(state.grad)
         if state.scales_loss:
             state.grad.div_(state.loss_scale)
         # Weight by weight, since one long float32 sum loses precision on a CPU.
-        torch.linalg.vector_norm(torch.stack(torch._foreach_norm([g for _, g in self._grads])), out=self.grad_norm)
+        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([grad for _, grad in self._grads])))
         if state.recipe.clip_norm:
-            state.grad.mul_((state.recipe.clip_norm / (self.grad_norm + 1e-6)).clamp(max=1.0))
+            state.grad.mul_((state.recipe.clip_norm / (norm + 1e-6)).clamp(max=1.0))
         if state.scales_loss:  # a step whose float16 gradients overflowed is skipped, and the scale is halved
-            taken = self.grad_norm.isfinite().float()
+            taken = norm.isfinite().float()
             state.grad.masked_fill_(taken == 0, 0.0)
             torch._amp_update_scale_(
                 state.loss_scale, state.steps_since_overflow, 1 - taken, 2.0, 0.5, STEPS_TO_DOUBLE_SCALE

@@ -1,6 +1,7 @@
 import os
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from PIL import Image
 
 import fusedet
 from fusedet import devices
-from fusedet.data import dataset, synthetic
+from fusedet.data import synthetic
 from fusedet.data.feeding import Feed, Frames, in_groups
 from fusedet.training.batches import Batches, Order
 from fusedet.training.processes import Processes
@@ -43,8 +44,10 @@ def test_a_batch_is_a_function_of_the_seed_and_the_step(data):
 
 @pytest.mark.parametrize(("modalities", "sensors"), [("rgb,thermal", 2), ("thermal", 1)])
 def test_each_file_that_the_model_reads_is_decoded_once_an_epoch(modalities, sensors, data, monkeypatch):
-    frames, decoded, read = fusedet.open_dataset(data), Counter(), dataset.read_pixels
-    monkeypatch.setattr(dataset, "read_pixels", lambda path, *a, **k: decoded.update([path]) or read(path, *a, **k))
+    frames, decoded, read = fusedet.open_dataset(data), Counter(), Image.open
+    monkeypatch.setattr(
+        Image, "open", lambda file, **k: decoded.update([getattr(file, "name", file)]) or read(file, **k)
+    )
     batches_of(frames, modalities=modalities, batch=4, epochs=3)
     assert list(decoded.values()) == [3] * (sensors * len(frames))
 
@@ -100,3 +103,12 @@ def test_the_workers_follow_the_cores(cores, ranks, on_gpu, on_cpu, monkeypatch)
     monkeypatch.setattr(devices, "usable_cores", lambda: cores)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     assert [devices.default_workers(torch.device(name)) for name in ("cuda", "cpu")] == [on_gpu, on_cpu]
+
+
+@pytest.mark.parametrize(("free", "batch", "workers"), [(2**40, 2**29, 4), (2**26, 2**25, 0), (3 * 2**27, 2**25, 2)])
+def test_the_workers_batches_fit_in_shared_memory(free, batch, workers, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(devices, "usable_cores", lambda: 16)
+    monkeypatch.setattr(devices, "SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(devices.shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+    assert devices.default_workers(torch.device("cuda"), batch) == workers
+    assert ("--shm-size" in caplog.text) == (free < 2**40)

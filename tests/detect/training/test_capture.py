@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from torch.utils import _pytree as pytree
 import fusedet
 from fusedet.nets import fusions
 from fusedet.training import capture, graphs, loop
+from fusedet.training.rehearsal import Rehearsal
 from fusedet.training.step import Step
 from tests.detect.training.recording import READS, Calls, RecordedGraphs
+from tests.detect.training.test_update import step_of
 from tests.harness import DEVICE, ON_GPU
 
 REPLAYED, EAGER = "is replayed as a CUDA graph", "runs eagerly, not as a CUDA graph"
@@ -63,13 +66,13 @@ def test_replays_on_new_batches_and_rates_give_the_eager_steps(options, both_way
 def test_a_fuller_batch_is_captured_afresh(both_ways, data, tmp_path, monkeypatch):
     crowded = shutil.copytree(data, tmp_path / "data")
     (crowded / "labels/train/frame_00000.txt").write_text("0 .5 .5 .9 .9\n" * 70)
-    slots, try_graphs = [], capture.CapturedStep._try_graphs
+    slots = []
 
-    def noted(self, batches, seed):
+    def noted(step, batches, seed):
         slots.append(batches[0].mask.shape[1])
-        return try_graphs(self, batches, seed)
+        return Rehearsal(step, batches, seed)
 
-    monkeypatch.setattr(capture.CapturedStep, "_try_graphs", noted)
+    monkeypatch.setattr(capture, "Rehearsal", noted)
     said = both_ways(crowded, compare=False, recipe="trimodal-paper", batch=2)
     assert slots == [64, 256] and EAGER not in said
     torch.testing.assert_close(*(load_file(tmp_path / run / "weights.safetensors") for run in ("eager", "graphed")))
@@ -111,6 +114,39 @@ class KeepsAValue(Vouched):
 def test_a_registered_fusion_is_captured_or_goes_eagerly_but_never_wrongly(fusion, outcome, both_ways):
     fusedet.register_fusion("mine", fusion)
     assert outcome in both_ways(fusion="mine")
+
+
+class Tampered(RecordedGraphs):
+    """Not replayed, but run with a hook on one tensor's gradient, or at another rate."""
+
+    def __init__(self, spoil):
+        self.spoil = spoil
+
+    def __call__(self, part, *tensors):
+        with self.spoil():
+            return part(*tensors)
+
+
+@pytest.mark.parametrize("fault", [None, "the gradient of backbone.fusions.3.efem.0.mix.bias", "the weights"])
+def test_the_comparison_sees_one_small_weight_and_the_update_but_forgives_a_rounding(fault, data):
+    step, frames = step_of(amp=torch.bfloat16), fusedet.open_dataset(data)
+    batch = step.model.batch(*zip(*(frames[index] for index in range(4))))
+    step.schedule(1.0)
+
+    def one_rounding_off(module, inputs, output):
+        output.register_hook(lambda grad: torch.where(grad == grad.max(), grad * (1 + 2**-7), grad))
+
+    @contextmanager
+    def spoil():
+        with step.model.head.predictors[0].register_forward_hook(one_rounding_off), ExitStack() as stack:
+            if fault == "the weights":
+                step.schedule(0.8)
+                stack.callback(step.schedule, 1.0)
+            elif fault:
+                stack.enter_context(step.model.fusions[3].efem[0].mix.bias.register_hook(torch.neg))
+            yield
+
+    assert Rehearsal(step, [batch], 0).fault_of(Tampered(spoil)) == fault
 
 
 def test_what_a_step_asks_of_the_host(data, tiny, tmp_path, monkeypatch):

@@ -107,7 +107,7 @@ def _filtered(source: Tensor, at: int, reach: int, field: _Fields, u: Tensor, v:
     for x, (_, x_weight) in zip(xs, across):
         for y, (_, y_weight) in zip(ys, down):
             grid = torch.view_as_real(torch.complex(x, y))  # interleaves several times as fast as `stack`
-            samples = F.grid_sample(atlas, grid, padding_mode="border", align_corners=False)
+            samples = F.grid_sample(atlas, grid, align_corners=False)
             total.addcmul_(samples, (x_weight * y_weight)[:, None])
     return total
 
