@@ -108,7 +108,8 @@ def gated_attention(*inputs: Tensor) -> tuple[Tensor, Tensor]:
 class CmeeFusion(torch.nn.Module):
     def __init__(self, channels: int, heads: int | None = None) -> None:
         super().__init__()
-        self.streams = torch.nn.ModuleList(torch.nn.Sequential(nn.EFEM(channels), nn.MSFFM(channels)) for _ in range(2))
+        streams = (torch.nn.Sequential(nn.EFEM(channels), nn.MSFFM(channels, changeable=False)) for _ in range(2))
+        self.streams = torch.nn.ModuleList(streams)
         self.fuse = nn.CMFFM(channels, heads)
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:

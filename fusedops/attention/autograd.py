@@ -25,14 +25,14 @@ def attention(*args: Any) -> list[Tensor | None]:
     return [*(q.new_empty(q.shape) for q in (args[0], args[3])), None, None, None, None]
 
 
-@kernel_op(_INPUTS, "fusedops.attention.forward:forward")
+@kernel_op(f"{_INPUTS}, bool copy", "fusedops.attention.forward:forward")
 def attention_keeping(*args: Any) -> list[Tensor | None]:
-    """Pairs of outputs, log-sum-exps and, if there is a gate or residual, the outputs from before them."""
-    queries, has_epilogue = (args[0], args[3]), any(tensor is not None for tensor in args[6:10])
+    """Pairs of outputs, log-sum-exps and the outputs from before any gate or residual: with neither, only to `copy`."""
+    queries, apart = (args[0], args[3]), args[11] or any(tensor is not None for tensor in args[6:10])
     return [
         *(q.new_empty(q.shape) for q in queries),
         *(q.new_empty((q.shape[0], q.shape[2], q.shape[1]), dtype=torch.float32) for q in queries),
-        *(q.new_empty(q.shape) if has_epilogue else None for q in queries),
+        *(q.new_empty(q.shape) if apart else None for q in queries),
     ]
 
 
@@ -57,10 +57,9 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
         ctx.scale = args[10]
-        outputs = attention_keeping(*args)
+        outputs = attention_keeping(*args, True)  # The caller may change its outputs in place.
         ctx.save_for_backward(*args[:6], *_kept(outputs), *args[8:10])
-        # With no gate or residual, backward needs the outputs themselves, and the caller may change its own in place.
-        return tuple(out if outputs[4:] else out.clone() for out in outputs[:2])
+        return outputs[0], outputs[1]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -85,7 +84,7 @@ class ProjectedAttention(torch.autograd.Function):
         a, b = [linear(x, weight).unflatten(2, (3, heads, -1)) for x, weight in zip(tokens, weights)]
         residuals = [x.unflatten(2, (heads, -1)) if ctx.residual else None for x in tokens]
         ctx.scale = int(a.shape[4]) ** -0.5
-        outputs = attention_keeping(*a.unbind(2), *b.unbind(2), *residuals, *gates, ctx.scale)
+        outputs = attention_keeping(*a.unbind(2), *b.unbind(2), *residuals, *gates, ctx.scale, False)
         ctx.save_for_backward(*tokens, *weights, a, b, *_kept(outputs), *gates)
         return outputs[0].flatten(2), outputs[1].flatten(2)
 

@@ -88,7 +88,7 @@ def attention_forward(
 
 
 def forward(outputs: list[Tensor | None], *args: Any) -> None:
-    q_a, k_a, v_a, q_b, k_b, v_b, residual_a, residual_b, gate_a, gate_b, scale = args
+    q_a, k_a, v_a, q_b, k_b, v_b, residual_a, residual_b, gate_a, gate_b, scale = args[:11]
     Grid("attention_forward", (q_a, q_b), (k_b, k_a)).launch(
         attention_forward,
         head_views(q_a, q_b),

@@ -129,3 +129,11 @@ def test_eval_command_scores_the_held_out_frames_and_keeps_names_as_text(fusedet
     assert "_$\\bad{$ [/x]" in fusedet("eval", own_run, data)
     saved = json.loads((own_run / "eval-val/scores.json").read_text())
     assert (saved["images"], saved["held_out"], saved["per_class"]["person"]["mAP"]) == (2, True, None)
+
+
+def test_files_are_read_as_the_model_expects(make_run, stacks):
+    model, seen = load_model(make_run("cmee-n", size=64, width=1 / 16, bgr=True)), []
+    model.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0][0]))
+    evaluate(model, open_dataset(stacks, "val"))
+    assert torch.equal(seen[0], open_dataset(stacks, "val", bgr=True)[0][0])
+    assert not torch.equal(seen[0], open_dataset(stacks, "val")[0][0])

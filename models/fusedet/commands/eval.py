@@ -19,8 +19,9 @@ from fusedet.commands._model_options import (
     load_for_inference,
 )
 from fusedet.data.record import open_as_trained, warn_if_trained_on
-from fusedet.evaluation import evaluate, report, require_boxes
+from fusedet.evaluation import Scorer, report, require_boxes
 from fusedet.files import chosen_or_unused, claim, run_folder
+from fusedet.prediction.inference import device_of
 from fusedet.stopwatch import phase
 from fusedet.training.folder import SCORE_NAMES
 
@@ -76,8 +77,8 @@ def command(
         else:
             json_path, curves_path = (out / name for name in SCORE_NAMES)
         with claim([json_path, curves_path], overwrite):
-            options = {"score_threshold": conf, "max_detections": max_detections, "blank": blank, "progress": True}
-            scores = evaluate(model, dataset, batch_size=batch, workers=workers, **options)
+            scorer = Scorer(dataset, device_of(model), batch, workers)
+            scores = scorer(model, score_threshold=conf, max_detections=max_detections, blank=blank, progress=True)
             report.print_table(scores, model.classes, settings)
             with phase("saving"):
                 report.save_json(json_path, scores, settings)

@@ -1,6 +1,7 @@
 """Scoring a detector on a data set."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from fusedet.console import Console
 from fusedet.data.classes import class_key, index_by_key
 from fusedet.data.dataset import PairedDataset
 from fusedet.data.feeding import Feed, feed_in_groups, in_groups
+from fusedet.data.options import DataOptions
 from fusedet.evaluation.coco import Scores, score
 from fusedet.modalities import CHANNELS, MODALITIES
+from fusedet.nets.detector import Detector
 from fusedet.prediction.inference import MAX_DETECTIONS, detect, detecting, device_of
 from fusedet.stopwatch import phase
 
@@ -138,7 +141,12 @@ def evaluate(
     """mAP of `model` (not its DDP wrapper) on `dataset`, whose classes are matched to the model's by name.
 
     `options` are `score_threshold`, `nms_iou`, `max_detections`, `progress`, and `blank`, which zeroes one modality.
+    Files are read with the model's camera options, where the data set has none of its own.
     The model's mode and thresholds and the random state are left as they were. Under torch.distributed every process
     must call this: each takes its share of the images, and all get the same scores.
     """
+    if isinstance(model, Detector) and type(dataset) is PairedDataset:
+        defaults = DataOptions()
+        unset = {k: v for k, v in model.config.camera.items() if getattr(dataset.options, k) == getattr(defaults, k)}
+        dataset = replace(dataset, options=replace(dataset.options, **unset))
     return Scorer(dataset, device_of(model), batch_size, workers)(model, **options)

@@ -80,7 +80,11 @@ class RunFolder:
             raise ValueError(f"{path} is damaged ({error!r})") from error
         if version not in READABLE_VERSIONS:
             raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}")
-        return stored | {"plan": upgrade_options(stored["plan"])} if version == 1 else stored
+        if version == 1:
+            stored["plan"] = upgrade_options(stored["plan"])
+            if self.plan.get("thermal_range") == [0, 255] and stored["plan"].get("thermal_range"):
+                stored["plan"]["thermal_range"] = [0, 255]  # what any range meant for 8-bit files
+        return stored
 
     def defaults_begun_with(self) -> dict[str, Any]:
         """Options whose defaults have changed between releases, as the run here has them, if there is one."""

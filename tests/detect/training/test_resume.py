@@ -175,3 +175,16 @@ def test_a_stored_run_of_each_format_version_loads_and_resumes(version, tmp_path
     options = {"width": 1 / 64, "size": 32, "stages": "4", "epochs": 2, "batch": 2, "device": "cpu"}
     assert fusedet.train(tmp_path / "data", tmp_path / "run", resume=True, **options)["step"] == 2
     assert (tmp_path / "run/log.csv").read_text().splitlines()[1].startswith("1,1,")
+
+
+def test_a_format_1_run_whose_range_did_nothing_resumes_with_the_range_that_says_so(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    plan = tmp_path / "run/run.json"
+    plan.write_text(plan.read_text().replace('"thermal_range": null', '"thermal_range": [7000, 9000]'))
+    options = {"width": 1 / 64, "size": 32, "stages": "4", "epochs": 2, "batch": 2, "device": "cpu", "resume": True}
+    with pytest.raises(ValueError, match="thermal_range was"):
+        fusedet.train(tmp_path / "data", plan.parent, **options)
+    assert (
+        fusedet.train(tmp_path / "data", plan.parent, data_options={"thermal_range": (0, 255)}, **options)["step"] == 2
+    )
