@@ -48,7 +48,7 @@ def _warp_in_pytorch(out: Tensor, frames: Frames, table: np.ndarray, mean: Tenso
     device, rows = out.device, upload(table, out.device)
     x, y = (torch.arange(length, device=device) + 0.5 for length in (out.shape[3], out.shape[2]))
     sources = _sources(frames, table)
-    together = 1 if out.is_cpu else len(out)  # one sample's maps stay in a CPU's cache
+    together = torch.get_num_threads() if out.is_cpu else len(out)  # one sample a core stays in its cache
     for samples, tiles in zip(out.split(together), rows.split(together)):
         field = _Fields(tiles, x, y[:, None])
         u, v = (field[at] * x + field[at + 1] * y[:, None] + field[at + 2] for at in (INVERSE, INVERSE + 3))
