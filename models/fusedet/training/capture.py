@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedet.batch import Batch
-from fusedet.nets.fusions import is_built_in
+from fusedet.nets.fusions import BUILT_IN
 from fusedet.training import graphs
 from fusedet.training.rehearsal import Rehearsal
 from fusedet.training.step import Step, eagerly
@@ -26,7 +26,7 @@ class CapturedStep:
         self._slots = self._captures = 0
         # One comparison can't show that a user's Python, such as a counter or a coin, never takes another path.
         name, fusions = step.model.config.fusion, step.model.fusions.values()
-        if self.make_graphs and not (is_built_in(name) or all(getattr(each, "capturable", False) for each in fusions)):
+        if self.make_graphs and not (name in BUILT_IN or all(getattr(each, "capturable", False) for each in fusions)):
             self._give_up(f"the fusion {name} does not set `capturable = True`")
 
     def __call__(self, batches: Sequence[Batch], seed: int) -> Tensor:

@@ -83,10 +83,6 @@ def register_fusion(name: str, factory: Callable[[int], nn.Module] | None = None
     return factory
 
 
-def is_built_in(name: str) -> bool:
-    return name in BUILT_IN
-
-
 def list_fusions() -> list[str]:
     """The built-in and registered fusions, and those that installed packages offer as entry points."""
     return list(dict.fromkeys([*_FUSIONS, *sorted(entry_points(group=ENTRY_POINT_GROUP).names)]))
