@@ -113,22 +113,22 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
         self._write_plan(result=None)
 
-    def save(self, state: TrainState, plot: bool) -> None:
+    def save(self, state: TrainState) -> None:
         """The checkpoint goes first: the other files can all be made from it."""
         write_tensors(self.path / CHECKPOINT_NAME, "checkpoint", *state.snapshot())
-        self._write_results(state, plot)
+        save_model(state.average, self.path / WEIGHTS_NAME)
+        if state.history:
+            write_atomically(self.path / LOG_NAME, log_csv(state.history))
+
+    def save_scores(self, state: TrainState) -> None:
+        """The next checkpoint will hold them. A run that resumes before that scores its last epoch again."""
+        write_atomically(self.path / LOG_NAME, log_csv(state.history))
+        write_atomically(self.path / CURVES_NAME, curves_png(state.history))
 
     def finish(self, state: TrainState) -> None:
-        self._write_results(state, plot=True)
-        self._write_plan(result=state.history[-1])
-
-    def _write_results(self, state: TrainState, plot: bool) -> None:
         save_model(state.average, self.path / WEIGHTS_NAME)
-        if not state.history:
-            return
-        write_atomically(self.path / LOG_NAME, log_csv(state.history))
-        if plot:
-            write_atomically(self.path / CURVES_NAME, curves_png(state.history))
+        self.save_scores(state)
+        self._write_plan(result=state.history[-1])
 
     def _write_plan(self, result: dict[str, float] | None) -> None:
         stored = {"format_version": FORMAT_VERSION, "plan": self.plan, "result": result}

@@ -1,6 +1,7 @@
 """A whole run: data in, a folder of weights, checkpoint and log out."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
@@ -84,9 +85,9 @@ def _train_epochs(
     epochs = math.ceil(order.total_steps / order.steps_per_epoch)
     report_every = settings.eval_every or math.ceil(epochs / 10)
 
-    def save(plot: bool = False) -> None:
+    def save(write: Callable[[TrainState], None]) -> None:
         with phase("saving"):
-            processes.on_main(partial(folder.save, state, plot))
+            processes.on_main(partial(write, state))
 
     def score_if_due() -> None:
         """After the epoch is saved, so that a failure here loses nothing."""
@@ -97,14 +98,14 @@ def _train_epochs(
                     scores = scorer(state.average)
                 row |= {"mAP50": scores.map50, "mAP75": scores.map75, "mAP": scores.map}
             if row["epoch"] < epochs:  # the last is written when the run finishes
-                save(plot=True)
+                save(folder.save_scores)
 
     if state.history and not state.epoch:
         score_if_due()
     step = CapturedStep(Step(state, processes), plain_console(settings.quiet).print, settings.capture)
     with Reporter(console, state.step, order.total_steps, state.recipe.images_per_step).showing() as reporter:
         for _ in fit(state, step, batches, reporter.on_read):
-            save()
+            save(folder.save)
             if order.ends_epoch(state.step):
                 score_if_due()
                 reporter.on_epoch(state.history[-1], epochs)
