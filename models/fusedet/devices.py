@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 MOST_WORKERS, MOST_BYTES_READY = 16, 4 * 2**30
+BATCHES_A_WORKER = 3  # the one in use, and two ahead
 SHARED_MEMORY = Path("/dev/shm")
 
 log = logging.getLogger("fusedet")
@@ -36,16 +37,16 @@ def usable_cores() -> int:
 def default_workers(device: torch.device, batch_bytes: int = 1) -> int:
     """A GPU gets all but one of this process's share of the cores. A CPU needs most of them for the network.
 
-    There are fewer where the two batches that each worker keeps ready would not fit in shared memory.
+    There are fewer where the batches that each worker holds would not fit in shared memory.
     """
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     cores = usable_cores() // processes
     wanted = min(cores // 8 if device.type == "cpu" else max(1, cores - 1), MOST_WORKERS)
     # A third, since training's and validation's workers live side by side.
     room = shutil.disk_usage(SHARED_MEMORY).free // (3 * processes) if SHARED_MEMORY.is_dir() else MOST_BYTES_READY
-    if wanted and room < min(2 * batch_bytes * wanted, MOST_BYTES_READY):
+    if wanted and room < min(BATCHES_A_WORKER * batch_bytes * wanted, MOST_BYTES_READY):
         log.warning("%s is small, so fewer workers decode; in Docker, raise --shm-size", SHARED_MEMORY)
-    return min(wanted, min(room, MOST_BYTES_READY) // (2 * batch_bytes))
+    return min(wanted, min(room, MOST_BYTES_READY) // (BATCHES_A_WORKER * batch_bytes))
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

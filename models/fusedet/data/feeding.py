@@ -1,9 +1,10 @@
 """From files to a device. Workers only decode, and frames travel as whole numbers."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from fusedet.data.planes import Planes, to_image
-from fusedet.devices import default_workers
+from fusedet.devices import BATCHES_A_WORKER, default_workers
 from fusedet.stopwatch import phase
 
 STEPS_AHEAD = 2  # of a GPU: enough for a copy to overlap the step before
@@ -20,20 +21,25 @@ BYTES_PER_PIXEL = 5  # RGB with 16-bit thermal, or with 8-bit thermal and events
 GROUP_PIXELS = 2**25  # frames that are scored or predicted on together; each is held as floats at its own size
 
 
+def _fresh_bytes(modality: str, count: int) -> Tensor:
+    return torch.from_numpy(np.zeros(count, np.uint8))
+
+
 @dataclass(frozen=True)
 class Frames:
     """Several frames' planes."""
 
     planes: dict[str, Tensor]
-    """By modality, (N, H, W, C) uint8 or uint16, with each frame in the top left corner."""
+    """By modality, (N, H, W, C) uint8 or uint16, with each frame in the top left corner and any values around it."""
     sizes: dict[str, np.ndarray]
     """By modality, each frame's own height and width."""
 
     @classmethod
-    def stack(cls, frames: Sequence[Planes]) -> "Frames":
+    def stack(cls, frames: Sequence[Planes], memory: Callable[[str, int], Tensor] = _fresh_bytes) -> "Frames":
+        """`memory` gives a modality that many bytes."""
         by_modality = {name: [frame[name] for frame in frames] for name in frames[0]}
         sizes = {name: np.array([plane.shape[:2] for plane in planes]) for name, planes in by_modality.items()}
-        return cls({name: _stacked(planes) for name, planes in by_modality.items()}, sizes)
+        return cls({name: _stacked(planes, partial(memory, name)) for name, planes in by_modality.items()}, sizes)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Frames":
         return replace(self, planes={name: function(plane) for name, plane in self.planes.items()})
@@ -50,27 +56,33 @@ class Frames:
         return [to_image(dict(zip(self.planes, planes))) for planes in zip(*own)]
 
 
-def _stacked(planes: Sequence[np.ndarray]) -> Tensor:
+def _stacked(planes: Sequence[np.ndarray], memory: Callable[[int], Tensor]) -> Tensor:
     shape = len(planes), *map(max, zip(*(plane.shape for plane in planes)))
     depth = max(plane.itemsize for plane in planes)
-    if get_worker_info():  # straight into shared memory, as the loader's own collation does
-        storage = torch.UntypedStorage._new_shared(math.prod(shape) * depth)
-        stack = torch.empty(0, dtype=(torch.uint8, torch.uint16)[depth - 1]).set_(storage).view(shape)
-        pixels = stack.numpy()
-    else:
-        stack = torch.from_numpy(pixels := np.zeros(shape, f"u{depth}"))
-    for place, plane in zip(pixels, planes):
+    stack = memory(math.prod(shape) * depth).view((torch.uint8, torch.uint16)[depth - 1]).view(shape)
+    for place, plane in zip(stack.numpy(), planes):
         place[: plane.shape[0], : plane.shape[1]] = plane if plane.itemsize == depth else plane * np.uint16(257)
     return stack
 
 
-@dataclass(frozen=True)
 class _Decoder(Dataset[Any]):
-    read: Callable[[int], Planes]
+    def __init__(self, read: Callable[[int], Planes]) -> None:
+        self.read = read
+        self.rings: dict[str, deque[Tensor]] = defaultdict(deque)
+
+    def _shared_bytes(self, modality: str, count: int) -> Tensor:
+        """A worker takes its buffers in turn, since fresh shared pages cost over half as much as decoding."""
+        ring = self.rings[modality]
+        buffer = ring.popleft() if len(ring) == BATCHES_A_WORKER else None
+        if buffer is None or len(buffer) < count:
+            buffer = torch.empty(count, dtype=torch.uint8).share_memory_()
+        ring.append(buffer)
+        return buffer[:count]
 
     def __getitem__(self, group: Sequence[int]) -> Frames | ValueError | OSError:
         try:
-            return Frames.stack([self.read(index) for index in group])
+            frames = [self.read(index) for index in group]
+            return Frames.stack(frames, self._shared_bytes if get_worker_info() else _fresh_bytes)
         except (ValueError, OSError) as refusal:  # raised in a worker, its message would become a traceback
             return refusal
 
@@ -80,7 +92,10 @@ def _as_it_is(item: Any) -> Any:
 
 
 class Feed:
-    """The frames of each group of indices, on `device`. Its workers last as long as it does."""
+    """The frames of each group of indices, on `device`. Its workers last as long as it does.
+
+    On a CPU, frames are only valid until the next are fetched.
+    """
 
     def __init__(
         self, read: Callable[[int], Planes], groups: Any, device: torch.device, workers: int | None, pixels: int = 1
@@ -94,6 +109,7 @@ class Feed:
             batch_size=None,
             sampler=groups,
             num_workers=max(workers, 0),
+            prefetch_factor=BATCHES_A_WORKER - 1 if workers > 0 else None,
             collate_fn=_as_it_is,
             pin_memory=device.type == "cuda",
             persistent_workers=workers > 0,

@@ -1,4 +1,5 @@
 import os
+import time
 from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
@@ -93,6 +94,19 @@ def test_a_feed_keeps_its_workers():
     assert torch.equal(first, second) and not torch.equal(first, Frames.stack([read_process(0)]).planes["thermal"])
 
 
+def read_index(index):
+    return {"thermal": np.full((1 + index % 4, 2, 1), index, np.uint8)}
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_worker_never_writes_over_the_frames_in_use(workers):
+    feed = Feed(read_index, [[index] for index in range(14)], CPU, workers)
+    for _ in range(2):
+        for index, frames in enumerate(feed):
+            time.sleep(0.02)  # the workers get as far ahead as they may
+            assert frames.planes["thermal"].flatten().tolist() == [index] * 2 * (1 + index % 4)
+
+
 def test_very_large_frames_come_in_smaller_groups():
     pixels = [100, 100, 100, 20_000_000, 20_000_000, 100, 100]
     assert in_groups(range(7), pixels.__getitem__, 2) == [[0, 1], [2], [3], [4], [5, 6]]
@@ -105,7 +119,7 @@ def test_the_workers_follow_the_cores(cores, ranks, on_gpu, on_cpu, monkeypatch)
     assert [devices.default_workers(torch.device(name)) for name in ("cuda", "cpu")] == [on_gpu, on_cpu]
 
 
-@pytest.mark.parametrize(("free", "batch", "workers"), [(2**40, 2**29, 4), (2**26, 2**25, 0), (3 * 2**27, 2**25, 2)])
+@pytest.mark.parametrize(("free", "batch", "workers"), [(2**40, 2**28, 5), (2**26, 2**25, 0), (9 * 2**26, 2**25, 2)])
 def test_the_workers_batches_fit_in_shared_memory(free, batch, workers, monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(devices, "usable_cores", lambda: 16)
     monkeypatch.setattr(devices, "SHARED_MEMORY", tmp_path)
