@@ -156,3 +156,59 @@ def test_stacked_frames(tmp_path):
         write(tmp_path / f"images/{split}/{split}.npy", noise(8, 8, 5))
         write(tmp_path / f"labels/{split}/{split}.txt", "0 0.5 0.5 0.5 0.5")
     assert stems(write(tmp_path / "data.yaml", "train: images/night\nval: images/day")) == ["night", "day"]
+
+
+def test_a_folder_never_opens_the_set_in_the_working_directory(root, tmp_path, monkeypatch):
+    other = yolo_set(tmp_path / "other/new", {"train": "xy", "val": "z"}).parent
+    write(other / "data.yaml", "train: visible/train\nval: visible/val")
+    monkeypatch.chdir(root)
+    assert stems(other) == ["xy", "z"]
+
+
+def test_a_copy_whose_yaml_names_the_original_is_refused(root, tmp_path):
+    copy = yolo_set(tmp_path / "copy", {"train": "xy", "val": "z"})
+    file = write(copy / "data.yaml", f"path: {root}\ntrain: visible/train\nval: visible/val")
+    refused(copy, f"but {copy}/visible/train lies beside it")
+    assert stems(file) == ["abc", "de"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: visible/train\nval: /mnt/FLIR/visible/val", "`val` names /mnt/FLIR"),
+        ("train: /mnt/LLVIP/visible/train\nval: /mnt/FLIR/visible/val", "folders of several sets"),
+        ("rgb_train: visible/train\nrgb_val: visible/test", "`rgb_train` isn't read"),
+        ("train: visible/train\nval_images: visible/test", "`val_images` isn't read"),
+        ("base: &b {train: visible/night}\n<<: *b", "`<<` isn't read"),
+        ("train: visible/train\nval: visible/val\nkpt_shape: [4, 2]", "keypoints"),
+    ],
+)
+def test_what_cannot_be_followed_is_refused(root, text, message):
+    write(root / "data.yaml", text + NAMES)
+    refused(root, message)
+
+
+def test_another_machines_lists_where_each_split_numbers_from_one(tmp_path):
+    yolo_set(tmp_path, {"train": "123", "val": "12"})
+    write(tmp_path / "a.txt", "/o/visible/train/1.png\n/o/visible/train/3.png")
+    write(tmp_path / "b.txt", "/o/visible/val/1.png")
+    sides = open_splits(write(tmp_path / "data.yaml", "train: a.txt\nval: b.txt"))
+    assert [[frame.rgb for frame in side.frames] for side in sides] == [
+        [f"{tmp_path}/visible/train/{stem}.png" for stem in "13"],
+        [f"{tmp_path}/visible/val/1.png"],
+    ]
+
+
+def test_kaists_list_lines_in_a_yaml(tmp_path):
+    for video in ("set00/V000", "set06/V000"):
+        places = (f"images/{video}/visible/{{}}.png", f"images/{video}/lwir/{{}}.png", f"annotations/{video}/{{}}.txt")
+        pairs(tmp_path, ["I00001", "I00002"], *places, content="% bbGt version=3\nperson 10 8 20 16 0 0 0 0 0 0 0")
+    write(tmp_path / "a.txt", "set00/V000/I00002")
+    assert open_dataset(write(tmp_path / "data.yaml", "train: a.txt\nval: a.txt")).stems == ["set00_V000_I00002"]
+
+
+@pytest.mark.parametrize("text", ["names: [cam0, cam1]", "names: {left: a}", "train:\n  lr: !!float 1\n"])
+def test_other_yaml_beside_the_sets_own(root, text):
+    write(root / "data.yaml", "train: visible/train\nval: visible/test" + NAMES)
+    write(root / "rig.yaml", text)
+    assert stems(root) == ["abc", "f"] and open_dataset(root).classes == ["person", "car"]

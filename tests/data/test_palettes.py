@@ -22,7 +22,7 @@ def painted(name, levels=SCENE):
     return table.round().astype(np.uint8)[levels]
 
 
-@pytest.mark.parametrize("name", CHOICES[2:])
+@pytest.mark.parametrize("name", [name for name in CHOICES[2:] if not name.endswith("_r")])
 def test_each_palette_is_undone(tmp_path, name):
     exact = read_pixels(write(tmp_path / "a.png", painted(name)), "L")
     np.testing.assert_array_equal(painted(name, exact), painted(name))  # some levels of jet share a colour

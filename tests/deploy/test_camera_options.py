@@ -41,7 +41,7 @@ def test_copied_weights_read_files_as_in_training(fusedet, copied, deep, pairs, 
 
 def test_fine_tuning_keeps_what_it_is_not_told_to_change(copied, deep, tmp_path):
     train(deep, tmp_path, weights=copied, data_options={"bgr": False}, palette="jet", **TINY)
-    assert load_model(tmp_path).config.camera == {"thermal_range": (7000, 9000), "palette": "jet"}
+    assert load_model(tmp_path).config.camera == {"bgr": False, "thermal_range": (7000, 9000), "palette": "jet"}
     assert json.loads((tmp_path / "data.json").read_text())["options"]["thermal_range"] == [7000, 9000]
 
 

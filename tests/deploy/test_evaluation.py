@@ -137,3 +137,5 @@ def test_files_are_read_as_the_model_expects(make_run, stacks):
     evaluate(model, open_dataset(stacks, "val"))
     assert torch.equal(seen[0], open_dataset(stacks, "val", bgr=True)[0][0])
     assert not torch.equal(seen[0], open_dataset(stacks, "val")[0][0])
+    with pytest.raises(ValueError, match="can't apply to 8-bit"):
+        evaluate(load_model(make_run("cmee-n", width=1 / 16, thermal_range=(7000, 9000))), open_dataset(stacks, "val"))

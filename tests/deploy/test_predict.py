@@ -82,9 +82,9 @@ def test_a_bordered_pair_is_cropped_and_its_boxes_put_back(fusedet, run, tmp_pat
 
 
 def test_npy_frames_are_read_as_in_training(fusedet, make_run, stacks, pairs, tmp_path):
-    run = make_run("trimodal-b0", modalities=("rgb", "thermal", "event"))
-    train, val = open_splits(stacks, bgr=True)
-    save_data_record(run, train, val)
+    run = make_run("trimodal-b0", modalities=("rgb", "thermal", "event"), bgr=True)
+    save_data_record(run, *open_splits(stacks, thermal_range=(0, 255)))  # another run's: the weights decide
+    val = open_dataset(stacks, "val", bgr=True)
     fusedet("predict", run, val.frames[0].rgb, "--out", tmp_path, "--heat-maps", *FEW)
     assert_coco_matches(tmp_path, 1, expected(run, val[0][0]))
     with pytest.raises(ValueError, match="needs five-channel .npy frames"):

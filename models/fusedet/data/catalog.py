@@ -1,5 +1,6 @@
 """What a data set holds, before any image is opened: its splits, their pairs and the class list."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property
@@ -30,6 +31,12 @@ class Entry(NamedTuple):
     label_stem: str
     """What a COCO file calls the image."""
     drawn_on: str
+
+
+def _member(line: str) -> str:
+    """The stem that a line of a split's list names. KAIST's repeat, so they keep their set and video."""
+    kaist = re.fullmatch(r"(set\d+)[/\\](V\d+)[/\\](I\d+)", line)
+    return "_".join(kaist.groups()) if kaist else listed_stem(line)
 
 
 class Catalog:
@@ -99,7 +106,7 @@ class Catalog:
         """The stems that a split's list names, each with the place that names it."""
         if path.suffix.lower() == ".json":
             return dict.fromkeys(self._coco(path).annotations, str(path))
-        return {listed_stem(line): f"{path}, line {number}" for number, line in read_lines(path) if line[0] != "#"}
+        return {_member(line): f"{path}, line {number}" for number, line in read_lines(path) if line[0] != "#"}
 
     def _listed(self, files: SplitFiles) -> dict[str, str]:
         listed = {stem: where for path in files.members for stem, where in self._members(path).items()}

@@ -20,6 +20,7 @@ from fusedet.modalities import CHANNELS, modalities_in
 
 _FORMATS = tuple({name for ending, name in Image.registered_extensions().items() if ending in IMAGE_EXTENSIONS})
 _END_OF_JPEG = b"\xff\xd9"
+_PHOTOMETRIC = ExifTags.Base.PhotometricInterpretation
 _GREY_MODES = ("1", "L", "I", "F")  # how their names start
 
 
@@ -121,7 +122,9 @@ def read_pixels(path: str | Path, mode: str, *, mend: bool = False, palette: str
             return deep
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
-            return np.asarray(image)
+            # Pillow turns an 8-bit TIFF whose zero is white, but not a deeper one.
+            turned = image.mode.startswith("I;16") and getattr(image, "tag_v2", {}).get(_PHOTOMETRIC) == 0
+            return ~np.asarray(image) if turned else np.asarray(image)
         image.info.pop("transparency", None)
         wanted = mode if image.mode.startswith(_GREY_MODES) else "RGB"
         picture = image if image.mode == wanted else image.convert(wanted)

@@ -12,7 +12,7 @@ _PALETTES = {
     "rainbow": "0000ff 00ffff 00ff00 ffff00 ff0000",
     **dict.fromkeys(["jet", "turbo", "hot", "inferno", "magma", "plasma", "viridis"]),
 }
-CHOICES = ("auto", "none", *_PALETTES)
+CHOICES = ("auto", "none", *_PALETTES, *(f"{name}_r" for name in _PALETTES))
 
 GREY_CHROMA = 24  # compression and tints leave a grey picture's channels this far apart at most
 _COLOURED_SHARE = 0.001
@@ -26,6 +26,8 @@ _NEAR, _FAR, _TIE = 40, 100, 1.5
 @cache
 def colours_of(palette: str) -> np.ndarray:
     """(256, 3), coldest first."""
+    if palette.endswith("_r"):
+        return colours_of(palette.removesuffix("_r"))[::-1].copy()
     if stops := _PALETTES[palette]:
         points = np.frombuffer(bytes.fromhex(stops), np.uint8).reshape(-1, 3)
         places = np.linspace(0, len(points) - 1, 256)

@@ -1,5 +1,6 @@
 """Scaling thermal frames of any depth to [0, 1]."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -58,7 +59,7 @@ def _gap_of_fill(frame: np.ndarray, value: float) -> float | None:
         return 0.25
     in_corner = (frame[[0, 0, -1, -1], [0, -1, 0, -1]] == value).any()
     # An unmarked value that covers most of a frame is its background.
-    return 1 if in_corner and (value in (32767, 65535) or np.mean(frame == value) < 0.5) else None
+    return 1 if value in (32767, 65535) or (in_corner and np.mean(frame == value) < 0.5) else None
 
 
 def _range_beside(frame: np.ndarray, smooth: np.ndarray, holes: np.ndarray) -> Range | None:
@@ -78,8 +79,12 @@ def scene_range(frame: np.ndarray) -> Range:
     elif unknown.all():
         return 0, 0
     extremes = _extremes(frame if unknown is None else frame[~unknown])
-    fills = {value: gap for value in extremes if (gap := _gap_of_fill(frame, value))}
     smooth = _smoothed(frame)
+    # A stuck pixel or a second kind of fill may lie beyond a border's value.
+    suspects = {*extremes, *(_extremes(smooth) if smooth.size else ())} | ({0.0} if extremes[0] < 0 else set())
+    corners = frame[[0, 0, -1, -1], [0, -1, 0, -1]].tolist()
+    suspects |= {value for value in corners if corners.count(value) > 1}
+    fills = {value: gap for value in suspects if math.isfinite(value) and (gap := _gap_of_fill(frame, value))}
     while fills:
         holes = np.logical_or.reduce([frame == value for value in fills])
         low, high = _range_beside(frame, smooth, holes if unknown is None else holes | unknown) or (0, 0)

@@ -16,6 +16,7 @@ from fusedet.console import Console
 from fusedet.data.classes import class_key, index_by_key
 from fusedet.data.dataset import PairedDataset
 from fusedet.data.feeding import Feed, feed_in_groups, in_groups
+from fusedet.data.images import probe_stack, probe_thermal
 from fusedet.data.options import DataOptions
 from fusedet.evaluation.coco import Scores, score
 from fusedet.modalities import CHANNELS, MODALITIES
@@ -135,6 +136,15 @@ class Scorer:
             return score(truths, detections_by_image, dataset.classes)
 
 
+def _read_for(model: Detector, dataset: PairedDataset) -> PairedDataset:
+    defaults, own = DataOptions(), dataset.options
+    options = replace(own, **{k: v for k, v in model.config.camera.items() if getattr(own, k) == getattr(defaults, k)})
+    for frame in dataset.frames if options != own else ():  # they were checked against other options
+        if "thermal" in frame.modalities:
+            (probe_stack if frame.thermal.lower().endswith(".npy") else probe_thermal)(frame.thermal, options)
+    return replace(dataset, options=options)
+
+
 def evaluate(
     model: nn.Module, dataset: Any, *, batch_size: int = 8, workers: int | None = None, **options: Any
 ) -> Scores:
@@ -146,7 +156,5 @@ def evaluate(
     must call this: each takes its share of the images, and all get the same scores.
     """
     if isinstance(model, Detector) and type(dataset) is PairedDataset:
-        defaults = DataOptions()
-        unset = {k: v for k, v in model.config.camera.items() if getattr(dataset.options, k) == getattr(defaults, k)}
-        dataset = replace(dataset, options=replace(dataset.options, **unset))
+        dataset = _read_for(model, dataset)
     return Scorer(dataset, device_of(model), batch_size, workers)(model, **options)

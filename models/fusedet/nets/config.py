@@ -74,8 +74,8 @@ class ModelConfig:
 
     @property
     def camera(self) -> dict[str, Any]:
-        """The options of `open_dataset` that read files as this model expects, where they aren't the defaults."""
-        return self.changed(CAMERA_OPTIONS)
+        """The options of `open_dataset` that read files as this model expects."""
+        return {name: getattr(self, name) for name in CAMERA_OPTIONS}
 
     def changed(self, options: Iterable[str]) -> dict[str, Any]:
         """Those of `options` that differ from their defaults."""

@@ -80,7 +80,11 @@ def test_format_1_takes_its_camera_from_the_runs_record(tmp_path):
     (tmp_path / "data.json").write_text(json.dumps(record))
     (tmp_path / "copy").mkdir()
     fusedet.save_model(fusedet.load_model(tmp_path), tmp_path / "copy/weights.safetensors")
-    assert fusedet.load_model(tmp_path / "copy").config.camera == {"bgr": True, "thermal_range": (7000, 9000)}
+    assert fusedet.load_model(tmp_path / "copy").config.camera == {
+        "bgr": True,
+        "thermal_range": (7000, 9000),
+        "palette": "auto",
+    }
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ def _described(folder: Path, options: DataOptions) -> Found | None:
     described = []
     for file, content in yaml_files(folder).items() if options.layout is None else ():
         paths = YamlPaths(file, content, moved=True)
+        if content.keys() & {"names", "nc"}:
+            paths.require_known_keys()
         if paths.any_exists():
             described.append(find_splits(paths, options))
         elif split_keys(content) and content.keys() & {"names", "nc"}:
@@ -50,6 +52,7 @@ def _locate(path: Path, options: DataOptions) -> Found:
     if path.suffix.lower() not in YAML_EXTENSIONS:
         raise ValueError(f"{path}: a data set is a folder or a YAML file")
     paths = YamlPaths(path, read_yaml(path), moved=False)
+    paths.require_known_keys()
     if split_keys(paths.content):
         return find_splits(paths, options)
     if not paths.root.is_dir():

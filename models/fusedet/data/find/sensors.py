@@ -82,6 +82,13 @@ def lone_sensor(folder: Path, root: Path, given: str | None) -> str:
 def require_alone(folder: Path, sensor: str, root: Path, own: Collection[Path]) -> None:
     """Refuse to take half of a paired set for a whole one. `own` are all the image folders of the set."""
     stems = set(stems_in(folder, IMAGE_EXTENSIONS))
+    marks = {stem: split_ending(stem)[1] or sensor_called(re.split("[_-]", stem)[0]) for stem in stems}
+    foreign = sorted(stem for stem, mark in marks.items() if mark == other_than(sensor))
+    if 4 * len(foreign) > len(stems):
+        raise ValueError(
+            f"{folder}: {foreign[0]} is named as a {other_than(sensor)} frame, but has no partner. Give pairs the same "
+            "stem before the sensor's ending, or give --sensor for a set of one sensor"
+        )
     for step in (step for step in _steps(folder, root) if step != root):
         for other in _beside(step):
             twin = other / folder.relative_to(step)

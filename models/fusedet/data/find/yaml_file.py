@@ -11,7 +11,10 @@ from fusedet.data.limits import MAX_YAML_BYTES, MAX_YAML_DEPTH
 
 YAML_EXTENSIONS = (".yaml", ".yml")
 _LOADER: Any = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
-_DATA_KEY = re.compile(rb"""(?m)^(?:[\x80-\xff]*|\{\s*)["']?(?:names|nc|(?:train|val|test)(?:_rgb|_ir)?)["']?\s*:""")
+_DATA_KEY = re.compile(
+    rb"""(?m)^(?:[\x80-\xff]*|\{\s*)["']?(?:(?:names|nc)["']?\s*:"""
+    rb"""|(?:train|val|test)(?:_rgb|_ir)?["']?\s*:(?![ \t]*\r?\n\s+\w+:\s))"""  # not a block of a trainer's settings
+)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
