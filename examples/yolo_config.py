@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.nn import CMFFM, CSSA, EFEM, GAFF, MAGE, MSFFM, BiTE
+from fusedops.nn import CMFFM, CSSA, EFEM, GAFF, MAGE, MSFFM, BiTE, Sequential
 
 # Each row is [from, module, arguments]. `from` is an earlier row, -1 for the previous one, or a list of rows.
 CONFIG: list[list[Any]] = [
@@ -42,7 +42,9 @@ class Channels(nn.Module):
         return image[:, self.start : self.stop]
 
 
-class Down(nn.Sequential):
+class Down(Sequential):
+    """Stock layers under their usual keys, with the norm and SiLU fused."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         convolution = nn.Conv2d(inputs, outputs, 2 * stride - 1, stride, stride - 1, bias=False)
         super().__init__(convolution, nn.BatchNorm2d(outputs), nn.SiLU())

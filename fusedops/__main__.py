@@ -12,7 +12,13 @@ from fusedops import selfcheck
 from fusedops.runtime import configs, hardware
 from fusedops.runtime.backend import KERNEL_DTYPES
 
-OPS = ("hybrid_pool_diff_conv", "dynamic_dilated_conv", "gated_exchange", "bidirectional_cross_attention")
+OPS = (
+    "hybrid_pool_diff_conv",
+    "dynamic_dilated_conv",
+    "gated_exchange",
+    "bidirectional_cross_attention",
+    "batch_norm_act",
+)
 
 
 def main() -> int:

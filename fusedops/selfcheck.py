@@ -52,6 +52,13 @@ def _gate_inputs(a: Tensor, b: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
     return gate_inputs(a, b, first, second)
 
 
+def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
+    """A training call, and then one that reads the running statistics that it left."""
+    running = torch.zeros_like(weight), torch.ones_like(weight)
+    trained = fusedops.batch_norm_act(x, *running, weight, bias, True, 0.5)
+    return fusedops.batch_norm_act(trained, *running, weight, bias, activation=None, residual=residual)
+
+
 def _cases() -> Iterator[tuple[str, Callable[..., Any], list[Tensor]]]:
     """Sizes at which the kernels take the aligned paths that detectors do. The interpreter gets smaller ones."""
     random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -64,6 +71,7 @@ def _cases() -> Iterator[tuple[str, Callable[..., Any], list[Tensor]]]:
         yield f"hybrid_pool_diff_conv, {name}", fusedops.hybrid_pool_diff_conv, [a, b, by_channel.sigmoid(), taps]
         yield f"dynamic_dilated_conv, {name}", fusedops.dynamic_dilated_conv, [a]
         yield f"gated_exchange, {name}", fusedops.gated_exchange, [a, b, *gates]
+        yield f"batch_norm_act, {name}", _batch_norm, [a + 1, by_channel.sigmoid(), random(channels), b]
         # Whole numbers, so that no rounding flips the ReLU.
         hidden_layer = [random(channels, 2 * channels, 1, 1).sign(), by_channel.round() + 0.5]
         inputs = [a.round(), b.round(), *hidden_layer, random(2, channels, 1, 1), random(2)]

@@ -93,6 +93,12 @@ OPS = {
         lambda *qkv, attend=plain.written_out: plain.cross_attention(qkv[:3], qkv[3:], attend),
         24,
     ),
+    "batch_norm_act": Op(
+        lambda setting: (setting.map(), setting.leaf(setting.shape[1], low=0.5), setting.leaf(setting.shape[1])),
+        lambda x, weight, bias: fusedops.batch_norm_act(x, None, None, weight, bias, training=True),
+        plain.batch_norm_act,
+        5,
+    ),
 }
 
 
@@ -108,7 +114,7 @@ def gated_attention(*inputs: Tensor) -> tuple[Tensor, Tensor]:
 class CmeeFusion(torch.nn.Module):
     def __init__(self, channels: int, heads: int | None = None) -> None:
         super().__init__()
-        streams = (torch.nn.Sequential(nn.EFEM(channels), nn.MSFFM(channels, changeable=False)) for _ in range(2))
+        streams = (torch.nn.Sequential(nn.EFEM(channels), nn.MSFFM(channels)) for _ in range(2))
         self.streams = torch.nn.ModuleList(streams)
         self.fuse = nn.CMFFM(channels, heads)
 

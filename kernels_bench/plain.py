@@ -51,6 +51,10 @@ def gated_exchange(
     return a + gated(0, b), b + gated(1, a)
 
 
+def batch_norm_act(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.silu(F.batch_norm(x, None, None, weight, bias, training=True))
+
+
 def written_out(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Attention that stores its scores, on (B, heads, N, d)."""
     return (q * q.shape[-1] ** -0.5 @ k.mT).softmax(-1) @ v
@@ -130,6 +134,7 @@ def bite(block: Any, a: Tensor, b: Tensor, attend: Attend = written_out) -> Tens
 def make_plain(model: torch.nn.Module, attend: Attend = written_out, loop: bool = False) -> torch.nn.Module:
     """Switch every block in `model` to its plain form, in place. `loop` takes the paper's per-sample convolution."""
     forms: dict[type, Callable[..., Any]] = {
+        nn.Sequential: torch.nn.Sequential.forward,
         nn.EFEM: efem,
         nn.MSFFM: functools.partial(msffm, convolve=dynamic_dilated_conv_loop if loop else dynamic_dilated_conv),
         nn.CMFFM: functools.partial(cmffm, attend=attend),

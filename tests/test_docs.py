@@ -7,7 +7,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/blocks.md", "docs/backends.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/ops.md", "docs/blocks.md", "docs/backends.md", "docs/integration.md"]
+)
 def test_samples_run(page):
     samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert samples

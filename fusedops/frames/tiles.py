@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,6 +12,10 @@ from fusedops.runtime import configs
 from fusedops.runtime.launch import ceil_div, launch, next_power_of_2, register_limit
 
 tile_kernel = triton.jit(do_not_specialize=["pixels", "width"])
+run_kernel = triton.jit(do_not_specialize=["pixels", "width", "repeats"])
+
+# A shorter run would spend more on reducing across threads, and on its partial result, than on reading.
+SHORTEST_RUN = 4
 
 
 class PixelView(NamedTuple):
@@ -40,17 +45,26 @@ class Tiles:
     """How the maps shaped like x are divided among the programs of the kernel `name`."""
 
     def __init__(self, name: str, x: Tensor, repeats: int = 1) -> None:
-        """Each program takes `repeats` tiles in a row along the pixels."""
+        """Each program takes a run of `repeats` tiles along the pixels. A config that asks for `programs` sets that."""
         config = configs.config(configs.map_key(name, x), x)
         self.x = x
         batch, channels, height, width = x.shape
         tile_channels = min(config["channels"], next_power_of_2(channels))
         tile_pixels = config["channels"] * config["pixels"] // tile_channels
         self.across_channels = ceil_div(channels, tile_channels)
+        if "programs" in config:
+            # Rounded down, since a few programs too many would take a wave of their own.
+            runs = max(config["programs"] // (max(batch, 1) * self.across_channels), 1)
+            repeats = max(ceil_div(height * width, tile_pixels * runs), SHORTEST_RUN)
+        self.repeats = repeats
         self.across_pixels = ceil_div(height * width, tile_pixels * repeats)
         self.programs = batch * self.across_channels * self.across_pixels
         self.options = {"CHANNELS": tile_channels, "PIXELS": tile_pixels, "num_warps": config["warps"]}
         self.options |= register_limit(x.device, config["warps"])
+
+    def empty_runs(self) -> Tensor:
+        """A float32 (runs, C) table for `store_run`."""
+        return self.x.new_empty((len(self.x) * self.across_pixels, self.x.shape[1]), dtype=torch.float32)
 
     def launch(self, kernel: Any, *args: Any, **options: Any) -> None:
         _, channels, height, width = self.x.shape
@@ -69,14 +83,14 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def find_tile(channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr, REPEATS: tl.constexpr = 1):
+def find_tile(channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr, repeats=1):
     across_channels = (channels + CHANNELS - 1) // CHANNELS
-    across_pixels = (pixels + PIXELS * REPEATS - 1) // (PIXELS * REPEATS)
+    across_pixels = (pixels + PIXELS * repeats - 1) // (PIXELS * repeats)
     program = tl.program_id(0)
     channel_block, pixel_block = program % across_channels, program // across_channels % across_pixels
     batch = (program // across_channels // across_pixels).to(tl.int64)
     channel = channel_block * CHANNELS + tl.arange(0, CHANNELS)
-    pixel = pixel_block * (PIXELS * REPEATS) + tl.arange(0, PIXELS)
+    pixel = pixel_block * (PIXELS * repeats) + tl.arange(0, PIXELS)
     return Tile(batch, channel_block, pixel_block, channel, pixel, channels, pixels, width)
 
 
@@ -111,3 +125,16 @@ def store_tile(view, tile, values):
 def load_channels(table, row, tile):
     """The tile's channels from one row of a contiguous (rows, C) tensor, in float32."""
     return tl.load(table + row * tile.channels + tile.channel, tile.channel < tile.channels, 0.0).to(tl.float32)
+
+
+@triton.jit
+def run_length(tile, span):
+    """The pixels in this program's run, which is `span` long unless the map ends first."""
+    return tl.minimum(tile.pixels - tile.pixel_block * span, span)
+
+
+@triton.jit
+def store_run(table, tile, span, values):
+    """One value for each of the tile's channels, into its run's row."""
+    row = tile.batch * tl.cdiv(tile.pixels, span) + tile.pixel_block
+    tl.store(table + row * tile.channels + tile.channel, values, tile.channel < tile.channels)

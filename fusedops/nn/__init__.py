@@ -8,5 +8,6 @@ from fusedops.nn.efem import EFEM
 from fusedops.nn.gaff import GAFF
 from fusedops.nn.mage import MAGE
 from fusedops.nn.msffm import MSFFM
+from fusedops.nn.sequential import Sequential
 
-__all__ = ["CMFFM", "CSSA", "EFEM", "GAFF", "MAGE", "MSFFM", "BiTE", "functional"]
+__all__ = ["CMFFM", "CSSA", "EFEM", "GAFF", "MAGE", "MSFFM", "BiTE", "Sequential", "functional"]

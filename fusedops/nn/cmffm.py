@@ -6,16 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedops.depthwise import depthwise_then_relu, relu_then_depthwise
 from fusedops.layer_norm import joined_updates
 from fusedops.nn.attention import ContextAttention, TokenAttention
 from fusedops.nn.common import NormLayer, Pair, reduced, two_maps
+from fusedops.nn.sequential import sequential
 from fusedops.runtime import arguments
 from fusedops.runtime.backend import is_exporting
 from fusedops.runtime.layers import is_pointwise, is_stock, linear
 from fusedops.runtime.layout import in_layout_of, to_map, to_tokens
 
 ATTENTIONS = {"tokens": TokenAttention, "context": ContextAttention}
+_RELU = nn.ReLU()
 
 
 class CMFFM(nn.Module):
@@ -63,10 +64,10 @@ class CMFFM(nn.Module):
         joint = to_map(self._interact([to_tokens(a), to_tokens(b)], a), a)
         shortcut, local = self._shortcut_and_reduce(joint)
         if self.printed_eq19:
-            local = F.relu(self.expand_norm(self.expand(relu_then_depthwise(local, self.depthwise))))
+            layers = [_RELU, self.depthwise, self.expand, self.expand_norm, _RELU]
         else:
-            local = self.expand_norm(self.expand(depthwise_then_relu(local, self.depthwise)))
-        return in_layout_of(self.norm(shortcut + local), a)
+            layers = [self.depthwise, _RELU, self.expand, self.expand_norm]
+        return in_layout_of(self.norm(sequential(layers, local, shortcut)), a)
 
     def _interact(self, tokens: list[Tensor], like: Tensor) -> Tensor:
         """Eqs. 12 to 18: both streams' updated tokens, side by side."""

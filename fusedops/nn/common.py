@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusedops.nn.sequential import Sequential
 from fusedops.runtime import arguments
 
 NormLayer = Callable[[int], nn.Module]
 Pair = Tensor | Sequence[Tensor]
 
 
-def separable(channels: int, norm_layer: NormLayer) -> nn.Sequential:
-    return nn.Sequential(
+def separable(channels: int, norm_layer: NormLayer) -> Sequential:
+    return Sequential(
         nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False),
         norm_layer(channels),
         nn.ReLU(),
@@ -21,12 +22,6 @@ def separable(channels: int, norm_layer: NormLayer) -> nn.Sequential:
         norm_layer(channels),
         nn.ReLU(),
     )
-
-
-def run(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
-    for layer in layers:
-        x = layer(x)
-    return x
 
 
 def reduced(channels: int, reduction: int) -> int:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from fusedops.hybrid_pool import pool_and_convolve, torch_form
-from fusedops.nn.common import NormLayer, one_map, run, separable
+from fusedops.nn.common import NormLayer, one_map, separable
+from fusedops.nn.sequential import sequential, unpacked
 from fusedops.runtime import arguments
 from fusedops.runtime.layers import is_convolution, is_depthwise, is_stock
 from fusedops.sigmoid_gate import sigmoid_gate, three_uses
@@ -55,8 +56,9 @@ class EFEM(nn.Module):
         source, base, x = three_uses(one_map("x", x, self.channels))
         if not (is_depthwise(self.edge) or is_convolution(self.edge, 3, 1)):
             return self.enhance(x, self.edge(torch_form.hybrid_pool(self.smooth(source), self.mix())) - base)
-        rectify = is_stock(nn.Sequential, self.smooth) and is_stock(nn.ReLU, self.smooth[-1])
-        smooth = run(list(self.smooth)[:-1], source) if rectify else self.smooth(source)
+        layers = unpacked(self.smooth)
+        rectify = is_stock(nn.ReLU, layers[-1])  # The pooling takes it, whatever kind of norm comes before.
+        smooth = sequential(layers[:-1] if rectify else layers, source)
         return self.enhance(x, pool_and_convolve(smooth, base, self.mix(), self.edge.weight, self.edge.bias, rectify))
 
     def enhance(self, x: Tensor, edge: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from fusedops.depthwise import depthwise_conv3x3
 from fusedops.layer_norm import add_layer_norm
+from fusedops.nn.sequential import sequential
 from fusedops.sigmoid_gate import sigmoid_gate
 
-__all__ = ["add_layer_norm", "depthwise_conv3x3", "sigmoid_gate"]
+__all__ = ["add_layer_norm", "depthwise_conv3x3", "sequential", "sigmoid_gate"]

@@ -9,12 +9,17 @@ from torch import Tensor
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-def autocast(x: Tensor) -> Tensor:
-    """An activation in the dtype that autocast has chosen, if it is on."""
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that autocast has chosen for an activation, if it is on."""
     device = x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype in FLOAT_DTYPES[:3]:
-        return x.to(torch.get_autocast_dtype(device))
-    return x
+        return torch.get_autocast_dtype(device)
+    return x.dtype
+
+
+def autocast(x: Tensor) -> Tensor:
+    dtype = autocast_dtype(x)
+    return x if dtype == x.dtype else x.to(dtype)
 
 
 def activation(name: str, x: Any, axes: str = "B, C, H, W") -> Tensor:
@@ -38,8 +43,16 @@ def partner(name: str, x: Any, lead: Tensor, *shapes: Sequence[int]) -> Tensor:
 def parameter(name: str, x: Any, lead: Tensor, *shapes: Sequence[int]) -> Tensor:
     """Check a weight or gate. It may stay float32 beside 16-bit activations, which saves a cast."""
     _check_tensor(name, x)
-    dtypes = (lead.dtype, torch.float32) if lead.element_size() == 2 else (lead.dtype,)
+    dtypes = _parameter_dtypes(lead)
     return _checked(name, x if x.dtype in dtypes else autocast(x), lead, shapes, dtypes)
+
+
+def buffer(name: str, x: Any, lead: Tensor, *shapes: Sequence[int]) -> Tensor:
+    """Check a tensor that an op may update in place, and so can't cast."""
+    _check_tensor(name, x)
+    if x.requires_grad:
+        raise ValueError(f"{name} must not require a gradient")
+    return _checked(name, x, lead, shapes, _parameter_dtypes(lead))
 
 
 def choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -71,6 +84,10 @@ def items(name: str, value: Any, count: int, what: str) -> Sequence[Any]:
     if len(value) != count:
         raise ValueError(f"{name} must be a tuple {what}, got {len(value)} items")
     return value
+
+
+def _parameter_dtypes(lead: Tensor) -> tuple[torch.dtype, ...]:
+    return (lead.dtype, torch.float32) if lead.element_size() == 2 else (lead.dtype,)
 
 
 def _check_tensor(name: str, x: Any) -> None:

@@ -11,12 +11,13 @@ from torch import Tensor
 _library = torch.library.Library("fusedops", "DEF")
 
 
-def kernel_op(parameters: str, launcher: str) -> Callable[[Callable[..., Any]], Any]:
+def kernel_op(parameters: str, launcher: str, returns: str = "Tensor[]") -> Callable[[Callable[..., Any]], Any]:
     """Turn a function that allocates an op's outputs into the op; the function itself serves as the fake.
 
     `launcher` names the "module:function" that fills them, given the outputs and then the op's arguments.
     It is imported on first use, so that fusedops imports without Triton. The outputs are a list, with None for
-    any that the caller doesn't need; the op returns the others.
+    any that the caller doesn't need; the op returns the others. torch.compile takes an op that changes an argument only
+    if `returns` spells its tensors out.
     """
 
     def register(allocate: Callable[..., Sequence[Tensor | None]]) -> Any:
@@ -35,7 +36,7 @@ def kernel_op(parameters: str, launcher: str) -> Callable[[Callable[..., Any]], 
             load_launcher()(outputs, *args)
             return [output for output in outputs if output is not None]
 
-        _library.define(f"{name}({parameters}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+        _library.define(f"{name}({parameters}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fusedops::{name}", fake, lib=_library)
         return getattr(torch.ops.fusedops, name).default

@@ -13,7 +13,16 @@ LIMITS = {"bytes": 3.0e6, "instructions": 33e6, "exponentials": 3.9e6, "matmul":
 PRODUCTS = {"attention_forward": 2, "attention_backward_queries": 3, "attention_backward_keys": 4}
 
 DYNAMIC_CONV_INSTRUCTIONS = {"channels_last": 100, "contiguous": 40}
-BOUND_BY_BYTES = ("hybrid_pool", "dynamic_conv_pool", "exchange", "sigmoid_gate", "mean_max", "pixel_head", "add_maps")
+BOUND_BY_BYTES = (
+    "batch_norm",
+    "hybrid_pool",
+    "dynamic_conv_pool",
+    "exchange",
+    "sigmoid_gate",
+    "mean_max",
+    "pixel_head",
+    "add_maps",
+)
 
 
 @dataclass(frozen=True)

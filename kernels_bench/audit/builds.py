@@ -8,8 +8,10 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+import fusedops
 from fusedops.nn import functional
 from fusedops.runtime.layout import to_tokens
 from kernels_bench import cases
@@ -38,6 +40,21 @@ def _layer_norm(setting: Setting) -> Call:
     return functional.add_layer_norm, (*tokens, setting.leaf(channels), setting.leaf(channels))
 
 
+def _batch_norm(training: bool, activation: str | None, adds: bool) -> Callable[[Setting], Call]:
+    """As under autocast, with float32 weights and running statistics."""
+
+    def make(s: Setting) -> Call:
+        mean, variance, weight, bias = (torch.empty(s.shape[1], device=s.device) for _ in range(4))
+
+        def call(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
+            norm = (mean, variance, weight, bias, training)
+            return fusedops.batch_norm_act(x, *norm, activation=activation, residual=residual)
+
+        return call, (s.map(), weight.requires_grad_(), bias.requires_grad_(), *([s.map()] if adds else []))
+
+    return make
+
+
 _CMEE, _TRIMODAL = cases.CMEE_PAPER_MAPS, cases.TRIMODAL_B1_MAPS
 _BOTH, _TOKENS = tuple(LAYOUTS), ("channels_last",)
 
@@ -53,6 +70,9 @@ WORKLOADS: dict[str, tuple[Callable[[Setting], Call], Sequence[tuple[int, ...]],
         cases.TRIMODAL_B1_ATTENTION[:1],
         _TOKENS,
     ),
+    "batch_norm_act": (_batch_norm(True, "silu", False), (_CMEE[0], (16, 256, 320)), _BOTH),
+    "batch_norm_act (residual)": (_batch_norm(True, "silu", True), _CMEE[:1], _BOTH),
+    "batch_norm_act (eval, ReLU)": (_batch_norm(False, "relu", False), _CMEE[:1], _BOTH),
     "EFEM": (lambda s: cases.build_block("EFEM", s), _CMEE[:1], _BOTH),
     "MSFFM": (lambda s: cases.build_block("MSFFM", s), _CMEE[:1], _BOTH),
     "MAGE": (lambda s: cases.build_block("MAGE", s), _TRIMODAL[:1], _BOTH),

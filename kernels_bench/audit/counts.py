@@ -18,6 +18,7 @@ OP_TARGETS = {
     "hybrid_pool_diff_conv": (4, 10, 0.5),
     "dynamic_dilated_conv": (5, 8, 2 * 25 / (80 * 80)),  # The 5x5 kernels, in float32.
     "gated_exchange": (3, 11, 0),
+    "batch_norm_act": (6, 8.1, 4 / (BATCH * 80 * 80)),  # Each channel's mean and variance, in float32.
 }
 
 # The largest share of its plain form's bytes that a fusion may move, and keep.
@@ -26,7 +27,7 @@ FUSION_TARGETS = {"cmee": (0.6, 0.7), "mage-bite": (0.6, 0.7)}
 H100_MULTIPROCESSORS = 132
 
 # Second passes over partial sums, which are too small to fill a card.
-FINISHING_KERNELS = ("sum_partials", "mean_max_finish")
+FINISHING_KERNELS = ("sum_partials", "mean_max_finish", "batch_norm_finish")
 
 
 def ops_table() -> Table:

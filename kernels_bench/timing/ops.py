@@ -1,4 +1,4 @@
-"""Time the four ops, forward and forward + backward, beside PyTorch's ways of computing them."""
+"""Time the ops, forward and forward + backward, beside PyTorch's ways of computing them."""
 
 import argparse
 import functools

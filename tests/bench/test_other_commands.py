@@ -92,6 +92,6 @@ def test_the_launch_cost_runs_the_launchers_but_no_kernel(bench, monkeypatch):
     code, document = bench("launch")
     assert code == 0 and "Triton's own launcher is excluded" in document["method"]
     kernels = [row for row in document["rows"] if row["variant"] == "triton"]
-    assert len(kernels) == 4
+    assert len(kernels) == 5
     assert all(row["launches"] >= 2 and list(row["steps"]) == ["forward", "forward_backward"] for row in kernels)
     assert launch.interceptor is None

@@ -26,6 +26,7 @@ OP_MODULES = {name: op.ours.__module__ for name, op in workloads.WORKLOADS.items
     "bidirectional_cross_attention": "fusedops.attention",
     "depthwise_conv3x3": "fusedops.depthwise",
     "gate_inputs": "fusedops.gate_inputs",
+    "batch_norm_act": "fusedops.batch_norm",
 }
 
 

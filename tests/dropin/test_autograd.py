@@ -45,6 +45,8 @@ def test_any_one_input_can_train_alone(name):
         ("dynamic_conv", 0, ["dynamic_conv_march_taps", "sum_partials"]),
         ("dynamic_conv", 1, ["dynamic_conv_march"]),
         ("exchange", 0, ["sum_partials"]),
+        ("frozen_norm", 0, ["batch_norm_sums", "sum_partials"]),
+        ("batch_norm", 1, ["batch_norm_backward"]),
         ("attention", 3, ["attention_backward_keys"]),
     ],
 )

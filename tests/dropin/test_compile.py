@@ -75,6 +75,8 @@ def registered_calls(layout):
         "attention": (*qkv, None, leaf(4), None, 0.5),
         "depthwise": (x, None, taps, leaf(2), False, "gelu"),
         "self_gate": (x, y),
+        "batch_statistics": (x.detach(), random(2), random(2).abs(), 0.1),
+        "norm_act": (x, leaf(2), leaf(2), y, random(2), random(2).abs(), True, 1e-5, "silu"),
         "residual_norm": (leaf(2, 3, 4), leaf(2, 3, 4), leaf(4), leaf(4), 1e-5),
         "pixel_head": (x, leaf(2), leaf(2, 2)),
     }

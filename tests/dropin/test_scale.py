@@ -57,7 +57,7 @@ def test_one_huge_sample_is_refused():
 
 @needs_gpu
 @each_layout
-@pytest.mark.parametrize("name", ["hybrid_pool", "pooled_conv", "exchange"])
+@pytest.mark.parametrize("name", ["hybrid_pool", "pooled_conv", "exchange", "batch_norm"])
 def test_more_than_2_to_the_31_elements(name, layout):
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB of GPU memory")

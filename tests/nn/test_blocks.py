@@ -10,9 +10,9 @@ from tests.harness import DEVICE, as_tuple, each_backend, each_layout, launched,
 from tests.nn.blocks import CHANNELS, WITH_KERNELS, assert_all_close, build, each_block, step
 
 FUSED_KERNELS = {
-    "EFEM": {"hybrid_pool_backward", "sigmoid_gate_backward", "add_maps"},
-    "MSFFM": {"dynamic_conv_march_taps", "depthwise_backward"},
-    "CMFFM": {"add_layer_norm_backward", "depthwise_backward"},
+    "EFEM": {"hybrid_pool_backward", "sigmoid_gate_backward", "add_maps", "batch_norm_backward"},
+    "MSFFM": {"dynamic_conv_march_taps", "depthwise_backward", "batch_norm_backward"},
+    "CMFFM": {"add_layer_norm_backward", "depthwise_backward", "batch_norm_backward"},
     "MAGE": {"mean_max_backward", "pixel_head_backward", "exchange_backward"},
     "BiTE": {"attention_backward_keys", "depthwise_backward"},
 }

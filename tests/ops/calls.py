@@ -21,6 +21,15 @@ def convolve_with_itself(x):
     return fusedops.dynamic_dilated_conv(x, dilations=(1,), scale=0.1)
 
 
+def normalise(x, weight, bias, residual, training=True):
+    running = [torch.full(weight.shape, value, device=x.device) for value in (0.2, 1.5)]
+    return fusedops.batch_norm_act(x, *running, weight, bias, training, residual=residual)
+
+
+def normalise_frozen(x, weight, bias, residual):
+    return normalise(x, weight, bias, residual, training=False)
+
+
 OPS = {
     "hybrid_pool": fusedops.hybrid_pool_diff_conv,
     "dense_pool": fusedops.hybrid_pool_diff_conv,
@@ -28,6 +37,8 @@ OPS = {
     "pooled_conv": convolve_with_itself,
     "exchange": fusedops.gated_exchange,
     "attention": attend,
+    "batch_norm": normalise,
+    "frozen_norm": normalise_frozen,
 }
 
 each_op = pytest.mark.parametrize("name", OPS)
@@ -41,6 +52,8 @@ def inputs_of(name, batch=2, height=3, width=6, layout=torch.contiguous_format):
         "dynamic_conv": [a, random(batch, 4, 3, 3)],
         "pooled_conv": [a],
         "exchange": [a, b, random(batch, 2, 4).sigmoid(), random(batch, 2, height, width).sigmoid()],
+        "batch_norm": [a, random(4), random(4), b],
+        "frozen_norm": [a, random(4), random(4), b],
         "attention": [
             random(batch, height, 3, 2, 8),
             random(batch, width, 3, 2, 8),

@@ -35,3 +35,11 @@ def bidirectional_cross_attention(a, b, residuals=(None, None), gates=(None, Non
         out = out if gate is None else gate * out
         outputs.append(out if residual is None else residual + out)
     return tuple(outputs)
+
+
+def batch_norm_act(x, mean, variance, weight=None, bias=None, training=False, activation="silu", residual=None):
+    """PyTorch's own norm, whose error sets the bar. The running statistics are copied, and so left alone."""
+    running = [None if buffer is None else buffer.to(x, copy=True) for buffer in (mean, variance)]
+    z = F.batch_norm(x, *running, weight, bias, training)
+    out = {"silu": F.silu, "relu": F.relu, None: torch.clone}[activation](z)
+    return out if residual is None else out + residual

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import batch_norm_act as norm
 from fusedops import bidirectional_cross_attention as attend
 from fusedops import dynamic_dilated_conv as convolve
 from fusedops import gated_exchange as exchange
@@ -33,6 +34,17 @@ REFUSALS = [
     (lambda: exchange(X, X, *GATES[::-1]), ValueError, r"channel_gates must have shape \(2, 2, 4\)"),
     (lambda: exchange(X, X, GATES[0], X), ValueError, r"spatial_gates must have shape \(2, 2, 5, 6\)"),
     (lambda: exchange(X, X, *GATES, combine="sum"), ValueError, "combine must be one of 'product', 'mean', got 'sum'"),
+    (lambda: norm(X, None, None), TypeError, "running_mean must be a tensor, got NoneType"),
+    (lambda: norm(X, Z(4), None, training=True), TypeError, "running_var must be a tensor, got NoneType"),
+    (lambda: norm(X, Z(4), Z(5)), ValueError, r"running_var must have shape \(4,\), got \(5,\)"),
+    (lambda: norm(X.half(), Z(4), Z(4).half()), TypeError, "running_var must have running_mean's dtype"),
+    (lambda: norm(X, Z(4, requires_grad=True), Z(4)), ValueError, "running_mean must not require a gradient"),
+    (lambda: norm(X, Z(4), Z(4), Z(3)), ValueError, r"weight must have shape \(4,\), got \(3,\)"),
+    (lambda: norm(X, Z(4), Z(4), residual=X[:1]), ValueError, r"residual must have shape \(2, 4, 5, 6\)"),
+    (lambda: norm(X[:1, :, :1, :1], None, None, training=True), ValueError, "more than one value in each channel"),
+    (lambda: norm(X, Z(4), Z(4), momentum=None), TypeError, "momentum must be a number, got NoneType"),
+    (lambda: norm(X, Z(4), Z(4), training=True, eps=0), ValueError, "eps must be positive"),
+    (lambda: norm(X, Z(4), Z(4), activation="gelu"), ValueError, "activation must be one of 'silu', 'relu', None"),
     (lambda: attend(QKV[:2], QKV), ValueError, r"a must be a tuple \(q, k, v\), got 2 items"),
     (lambda: attend(QKV, QKV[0]), TypeError, r"b must be a tuple \(q, k, v\), got Tensor"),
     (

@@ -83,3 +83,20 @@ def test_attention(tokens, heads, width, dtype, store, make_grad):
         lambda *x, m=module: m.bidirectional_cross_attention(x[:3], x[3:]) for module in (fusedops, exact)
     )
     check(ours, reference, tensors, make_grad=make_grad, check_addresses=True)
+
+
+@examples
+@given(SHAPES, DTYPE, STORAGES, STORAGES, GRADS, st.booleans(), st.sampled_from(["silu", "relu"]))
+def test_batch_norm(shape, dtype, store_x, store_residual, make_grad, training, activation):
+    """With no activation, a constant gradient would cancel to zero and leave only rounding to compare."""
+    torch.manual_seed(0)
+    shape, make = (shape[0] + 2, *shape[1:]), partial(random, dtype=dtype)
+    running = strided_like(make(shape[1])), strided_like(make(shape[1])).abs_().add_(0.5)
+    ours, reference = (
+        lambda x, weight, bias, residual, m=module: m.batch_norm_act(
+            x, *running, weight, bias, training, activation=activation, residual=residual
+        )
+        for module in (fusedops, exact)
+    )
+    tensors = [store_x(make(*shape)), strided_like(make(shape[1])), make(shape[1]), store_residual(make(*shape))]
+    check(ours, reference, tensors, make_grad=make_grad, check_addresses=True)

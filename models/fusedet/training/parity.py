@@ -15,18 +15,28 @@ import fusedops
 from fusedet.nets.zoo import create_model, family_of
 
 SIZE = 64
-# The interpreter takes minutes over a whole detector, so it gets one fused stage and streams that have no kernels.
+# The interpreter takes minutes over a whole detector, so it gets one fused stage and few kernels elsewhere.
 SMALL: dict[str, dict[str, Any]] = {
     "cmee": {"stages": [3], "width": 1 / 16},
     "trimodal": {"stages": [2], "backbone": "resnet10t"},
 }
+INTERPRETED_NORMS = 6  # of CSPDarknet's, which reaches its first residual
 GRADIENT_TOLERANCE = 0.02  # a miscompiled kernel is off by far more, and a ReLU that rounding flips by less
+
+
+def spare_the_interpreter(model: torch.nn.Module) -> None:
+    """Leave most norms outside the fusion to PyTorch. One whose activation is hooked is not fused."""
+    activations = [layer for layer in model.modules() if isinstance(layer, torch.nn.SiLU)]
+    for activation in activations[INTERPRETED_NORMS:]:
+        activation.register_forward_hook(lambda *_: None)
 
 
 def step_differences(name: str, device: str) -> tuple[float, float]:
     """The relative differences of the loss, and of all the gradients as one vector."""
     torch.manual_seed(0)
     model = create_model(name, 2, size=SIZE, **SMALL[family_of(name)] if device == "cpu" else {}).to(device)
+    if device == "cpu":
+        spare_the_interpreter(model)
     images = torch.rand(2, len(model.config.channels), SIZE, SIZE, device=device)
     boxes = torch.tensor([[6.0, 8, 30, 52], [28, 20, 60, 44]], device=device)
     targets = [{"boxes": boxes, "labels": torch.arange(2, device=device)}] * 2

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fusedet
+from fusedet.nets.cmee import CMEEDetector
 from fusedet.nets.zoo import build_model, family_of
 from fusedet.training import parity, setup
 
@@ -14,8 +15,20 @@ def flat_weights(model):
     return torch.cat([weight.detach().flatten() for weight in model.parameters()]).double()
 
 
+@pytest.fixture
+def few_fused_norms(monkeypatch):
+    build = CMEEDetector.__init__
+
+    def spared(model, *args, **options):
+        build(model, *args, **options)
+        parity.spare_the_interpreter(model)
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(CMEEDetector, "__init__", spared)
+
+
 @pytest.mark.parametrize("name", ["cmee-n", "trimodal-b0"])
-def test_the_kernels_move_the_weights_as_pytorch_does(name, data, tmp_path):
+def test_the_kernels_move_the_weights_as_pytorch_does(name, data, tmp_path, few_fused_norms):
     """Whole models on a GPU. The interpreter takes minutes over those, and gets two steps of one fused stage."""
     pytest.importorskip("triton")
     options = {"recipe": "paper", "size": 64, "batch": 2, "max_steps": 3, "evaluate": False, "amp": "off"}

@@ -3,14 +3,16 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import Conv2dNormActivation
 
 from fusedet.nets.backbones.encoder import Stream
+from fusedops.nn import Sequential
+from fusedops.nn.functional import sequential
 from fusedops.runtime.layout import poolable
 
 
 def conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> nn.Module:
-    return Conv2dNormActivation(inputs, outputs, kernel, stride, activation_layer=nn.SiLU, inplace=None)
+    convolution = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, bias=False)
+    return Sequential(convolution, nn.BatchNorm2d(outputs), nn.SiLU())
 
 
 def stage_widths(width: float) -> list[int]:
@@ -37,7 +39,7 @@ class CSPBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         deep = self.enter(x)
         for bottleneck in self.chain:
-            deep = deep + bottleneck(deep) if self.residual else bottleneck(deep)
+            deep = sequential([bottleneck], deep, deep if self.residual else None)
         return self.merge(torch.cat([deep, self.bypass(x)], dim=1))
 
 

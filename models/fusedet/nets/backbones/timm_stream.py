@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusedet.nets.backbones.encoder import Step, Stream
 from fusedet.nets.config import STAGE_STRIDES
-from fusedops.nn.common import run
+from fusedops.nn.functional import sequential
 
 SUGGESTED = "resnet18.a1_in1k, cs3darknet_focus_m or pvt_v2_b1"
 
@@ -56,7 +56,7 @@ class TimmStream(Stream):
 
 
 def _through(modules: Sequence[nn.Module], size: Sequence[int]) -> Step:
-    return lambda x: _resampled(run(modules, x), size)
+    return lambda x: _resampled(sequential(modules, x), size)
 
 
 def _constant(x: Tensor) -> Step:

@@ -14,7 +14,7 @@ class CMEEFusion(nn.Module):
         super().__init__()
         self.printed_eq3, self.msffm_shortcut = config.printed_eq3, config.msffm_shortcut
         self.efem = nn.ModuleList(EFEM(channels, config.dense_edge, config.learn_mix) for _ in range(2) if config.efem)
-        self.msffm = nn.ModuleList(MSFFM(channels, changeable=False) for _ in range(2) if config.msffm)
+        self.msffm = nn.ModuleList(MSFFM(channels) for _ in range(2) if config.msffm)
         self.cmffm = (
             CMFFM(channels, heads, kv_stride=config.kv_stride, printed_eq19=config.printed_eq19)
             if config.cmffm
