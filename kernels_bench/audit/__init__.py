@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--arch", nargs="+", choices=ALL_ARCHITECTURES, default=CORE_ARCHITECTURES, help="compile for these"
     )
     cards.add_argument("--counts", action="store_true", help="only count launches and bytes; compile nothing")
+    cards.add_argument("--networks", action="store_true", help="only count whole detectors; needs fusedet's packages")
     parser.add_argument("--only", default="", metavar="TEXT", help="compile only the workloads whose name has this")
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="compiler processes")
 
@@ -34,9 +35,14 @@ def run(arguments: argparse.Namespace) -> int | str:
         return f"--only {arguments.only!r} matches none of: {', '.join(builds.WORKLOADS)}"
 
     print(f"torch {torch.__version__}, triton {hardware.triton_version()}. Counted and compiled; nothing was timed.\n")
-    tables = [counts.ops_table(), counts.blocks_table(), counts.programs_table()]
+    if arguments.networks:
+        from kernels_bench.audit.networks import networks_table
+
+        tables = [networks_table()]
+    else:
+        tables = [counts.ops_table(), counts.blocks_table(), counts.programs_table()]
     print(*tables, sep="\n", flush=True)
-    if not arguments.counts:
+    if not (arguments.counts or arguments.networks):
         print(f"Compiling {len(jobs)} cases. This takes minutes until Triton has cached them.\n", flush=True)
         built = builds.build_all(jobs, arguments.jobs)
         tables += [builds.kernels_table(built, architectures), builds.bounds_table(built)]

@@ -18,6 +18,10 @@ aten = torch.ops.aten
 _FACTORIES = (aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_ones, aten.new_full)
 _FREE = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided, aten._unsafe_view)
 
+# In training these need sums over the whole batch before they can write, so they read their maps twice:
+# (how many arguments those are, and where `training` is among the arguments).
+_TWO_PASSES = {aten.native_batch_norm: (1, 5), aten.native_batch_norm_backward: (2, 7)}
+
 
 @dataclass(frozen=True)
 class Traffic:
@@ -25,7 +29,7 @@ class Traffic:
     launches: int
     """Our kernels and PyTorch's calls together."""
     moved: int
-    """Bytes of every tensor handed to or returned by a launch, scratch buffers included."""
+    """Bytes of every tensor handed to or returned by a launch, with scratch buffers and batch norm's second read."""
     kept: int
     """Bytes saved for backward, beyond the inputs and parameters."""
 
@@ -44,6 +48,13 @@ def tensor_bytes(tensors: Iterable[Any]) -> int:
     )
 
 
+def _read_again(func: Any, args: Sequence[Any]) -> Sequence[Tensor]:
+    if func.overloadpacket not in _TWO_PASSES:
+        return ()
+    maps, training = _TWO_PASSES[func.overloadpacket]
+    return args[:maps] if args[training] else ()
+
+
 def count(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
@@ -57,7 +68,7 @@ def count(
     def on_call(func: Any, args: Any, kwargs: Any, result: Any) -> None:
         if not func.is_view and func.overloadpacket not in _FREE:
             read = () if func.overloadpacket in _FACTORIES else tree_leaves((args, kwargs))
-            calls.append(tensor_bytes([*read, *tree_leaves(result)]))
+            calls.append(tensor_bytes([*read, *_read_again(func, args), *tree_leaves(result)]))
 
     def on_save(x: Tensor) -> Tensor:
         saved[x.untyped_storage()] = x.untyped_storage().nbytes()

@@ -26,6 +26,19 @@ def test_a_count_that_can_be_done_by_hand():
     assert (traffic.launches, traffic.moved, traffic.kept) == (2, 5 * 4000, 4000)
 
 
+@pytest.mark.parametrize(("training", "passes"), [(True, 8), (False, 5)])
+def test_batch_norm_reads_its_maps_twice_in_training(training, passes):
+    setting, norm = Setting(counts.HEADLINE_MAP), torch.nn.BatchNorm2d(256, device="meta").train(training)
+    assert count(norm, [setting.map()], norm.parameters()).moved / setting.map_bytes == pytest.approx(passes, abs=0.01)
+
+
+def test_the_networks_stay_within_their_counts():
+    pytest.importorskip("torchvision")
+    from kernels_bench.audit.networks import networks_table
+
+    assert networks_table().failures == []
+
+
 def test_our_kernels_are_counted_with_their_scratch():
     setting, op = Setting(counts.HEADLINE_MAP), OPS["gated_exchange"]
     traffic = count(op.ours, op.inputs(setting))
