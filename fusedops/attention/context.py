@@ -39,8 +39,9 @@ def _logits_within_half_range(tokens: Tensor, keys: Tensor, values: Tensor) -> T
     scaled = tokens / root_count
     gram = torch.bmm(scaled.transpose(1, 2), scaled)
     batch, (heads, head_width, width) = gram.shape[0], keys.shape
-    left = torch.bmm(keys.flatten(0, 1).expand(batch, -1, -1), gram).reshape(-1, head_width, width)
-    logits = torch.bmm(left, values.repeat(batch, 1, 1)).reshape(-1, heads, head_width, head_width)
+    left = torch.bmm(keys.reshape(-1, width).expand(batch, -1, -1), gram).reshape(-1, head_width, width)
+    right = values.expand(batch, -1, -1, -1).reshape(-1, width, head_width)
+    logits = torch.bmm(left, right).reshape(-1, heads, head_width, head_width)
     logits = logits - logits.amax(2, keepdim=True)
     for _ in range(2):
         logits = torch.maximum(logits, NEGLIGIBLE_LOGIT / root_count) * root_count
