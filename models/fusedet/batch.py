@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusedet.boxes import COORDINATES, Boxes, Size
+from fusedet.boxes import Boxes, Size, rows_of
 
 PAD_MULTIPLE = 32
 FEWEST_SLOTS = 64
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     pixels: Tensor
     """(B, C, H, W): the model's own channels, normalised, channels-last, with zeros below and to the right."""
     boxes: Tensor
-    """(B, slots, coordinates), in these pixels."""
+    """(B, slots, 4), or (B, slots, 8) for oriented boxes, in these pixels."""
     labels: Tensor
     mask: Tensor
     """(B, slots): which slots hold a box."""
@@ -38,10 +38,10 @@ class Batch(NamedTuple):
     @classmethod
     def of(cls, pixels: Tensor, targets: Sequence[Boxes], sizes: Sequence[Size]) -> "Batch":
         shape = len(targets), max(1, *(len(target["labels"]) for target in targets))
-        boxes = pixels.new_zeros(*shape, COORDINATES, dtype=torch.float32)
+        boxes = pixels.new_zeros(*shape, rows_of(targets[0]).shape[1], dtype=torch.float32)
         labels = pixels.new_full(shape, -1, dtype=torch.long)
         for index, target in enumerate(targets):
-            boxes[index, : len(target["labels"])] = target["boxes"]
+            boxes[index, : len(target["labels"])] = rows_of(target)
             labels[index, : len(target["labels"])] = target["labels"]
         return cls(pixels, boxes, labels, labels >= 0, sizes)
 

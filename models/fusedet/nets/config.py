@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from fusedet.batch import padded
+from fusedet.boxes import BOX_KINDS
 from fusedet.data.options import CAMERA_OPTIONS, DataOptions
 from fusedet.modalities import CHANNELS, MODALITIES, channels_of
 
@@ -25,6 +26,7 @@ class ModelConfig:
     short_side: int | None = None  # scale to this short side instead, with `size` as the long side's cap
     letterbox: bool = False  # pad to a square of `size`, not just to the next multiple of 32
     printed_eq20: bool = False  # CMEE-Det's loss weights as in the paper
+    boxes: str = "horizontal"  # or "oriented"
     streams: int = 2
     backbone: str | None = None  # a timm model, in place of the family's own
     width: float | None = None  # CMEE-Det's width multiple, in place of the named size's
@@ -51,6 +53,10 @@ class ModelConfig:
             raise ValueError(f"a detector needs one or more distinct class names, got {list(self.classes)}")
         if not self.modalities:
             raise ValueError(f"no modality chosen; choose from {', '.join(MODALITIES)}")
+        if self.boxes not in BOX_KINDS:
+            raise ValueError(f"boxes must be {' or '.join(BOX_KINDS)}, got {self.boxes!r}")
+        if self.boxes == "oriented" and not self.name.startswith("cmee"):
+            raise ValueError(f"{self.name} finds horizontal boxes only; for oriented boxes choose a cmee model")
         if self.streams not in (2, 3):
             raise ValueError(f"streams must be 2 or 3, got {self.streams}")
         if self.streams == 3 and len(self.modalities) < 3:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedet.batch import Batch
-from fusedet.boxes import COORDINATES, Boxes, Size, clipped, joined, parted, scaled
+from fusedet.boxes import Boxes, Size, as_kind, clipped, from_rows, joined, parted, rows_of, scaled
 from fusedet.nets.config import ModelConfig
 
 PIXEL_SLACK = 0.5  # a user's own resizing or noise may overshoot [0, 1] a little
@@ -140,10 +140,10 @@ class Detector(nn.Module):
         if len(unknown := labels[(labels < 0) | (labels >= len(self.classes))]):
             raise ValueError(f"labels must be from 0 to {len(self.classes) - 1}, got {unknown[0].item()}")
         pixels, sizes = self.prepare(images)
-        moved = [
-            target | {"boxes": scaled(target["boxes"].reshape(-1, COORDINATES).float(), image.shape[1:], size)}
-            for target, image, size in zip(targets, images, sizes)
-        ]
+        moved = []
+        for target, image, size in zip(targets, images, sizes):
+            rows = as_kind(rows_of(target).float(), self.config.boxes)
+            moved.append(from_rows(scaled(rows, image.shape[1:], size)) | {"labels": target["labels"]})
         return Batch.of(pixels, moved, sizes)
 
     def _predict(self, images: list[Tensor]) -> list[Boxes]:
@@ -156,8 +156,8 @@ class Detector(nn.Module):
         for own_size, indices in by_size.items():
             pixels, (size, *_) = self.prepare([images[index] for index in indices])
             found, counts = joined(self.detections(self.decode(pixels), pixels, size))
-            boxes = clipped(scaled(found["boxes"].float(), size, own_size), own_size)
-            results.update(zip(indices, parted(found | {"boxes": boxes, "scores": found["scores"].float()}, counts)))
+            found |= from_rows(clipped(scaled(rows_of(found).float(), size, own_size), own_size))
+            results.update(zip(indices, parted(found | {"scores": found["scores"].float()}, counts)))
         return [results[index] for index in range(len(images))]
 
 
