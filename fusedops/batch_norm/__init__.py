@@ -84,3 +84,10 @@ def norm_then(x: Tensor, norm: Any, activation: str | None, residual: Tensor | N
     return batch_norm_act(
         x, mean, variance, norm.weight, norm.bias, *settings, activation=activation, residual=residual
     )
+
+
+def bias_then(x: Tensor, bias: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
+    """activation(x + bias) + residual, which is all that a folded norm leaves to do."""
+    if runs_kernels("batch_norm_act", x):
+        return norm_act(x, None, bias, residual, None, None, False, 0.0, activation or "none")[0]
+    return torch_form.activate(x + bias.to(x.dtype)[:, None, None], activation, residual)

@@ -1,7 +1,8 @@
 """The registered ops of batch norm. Backward keeps the input and two numbers a channel.
 
 The statistics are an op of their own, since the compiler can't differentiate one that changes its arguments.
-`from_batch` tells `norm_act` that they are x's, so that x's gradient must include their share.
+`from_batch` tells `norm_act` that they are x's, so that x's gradient must include their share. Without
+any, x is taken as it is.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from fusedops.runtime.layout import empty_map
 from fusedops.runtime.registry import differentiate, empty_gradient, gradients, kernel_op
 
 _AFFINE = "Tensor x, Tensor? weight, Tensor? bias"
-_NORM = "Tensor mean, Tensor variance, bool from_batch, float eps, str activation"
+_NORM = "Tensor? mean, Tensor? variance, bool from_batch, float eps, str activation"
 
 
 @kernel_op(

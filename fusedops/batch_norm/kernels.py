@@ -34,13 +34,17 @@ class Norm(NamedTuple):
 @triton.jit
 def _load_norm(norm, tile):
     """As columns: the mean, 1 / deviation, and z's gain and shift. The mean goes first, or a large one would cancel."""
-    inverse = tl.rsqrt(load_channels(norm.variance, 0, tile) + norm.eps)[:, None]
-    gain, shift = inverse, tl.zeros_like(inverse)
+    shift = tl.zeros((tile.channel.shape[0], 1), tl.float32)
+    mean, inverse = shift, shift + 1
+    if norm.mean is not None:
+        mean = load_channels(norm.mean, 0, tile)[:, None]
+        inverse = tl.rsqrt(load_channels(norm.variance, 0, tile) + norm.eps)[:, None]
+    gain = inverse
     if norm.weight is not None:
         gain *= load_channels(norm.weight, 0, tile)[:, None]
     if norm.bias is not None:
         shift = load_channels(norm.bias, 0, tile)[:, None]
-    return load_channels(norm.mean, 0, tile)[:, None], inverse, gain, shift
+    return mean, inverse, gain, shift
 
 
 @triton.jit
@@ -148,8 +152,8 @@ def forward(
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
     from_batch: bool,
     eps: float,
     activation: str,
@@ -165,8 +169,8 @@ def backward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
     from_batch: bool,
     eps: float,
     activation: str,

@@ -1,8 +1,9 @@
-"""The smaller fused steps that the blocks are built from."""
+"""The smaller fused steps that the blocks are built from, and their folding for inference."""
 
 from fusedops.depthwise import depthwise_conv3x3
 from fusedops.layer_norm import add_layer_norm
+from fusedops.nn.folding import folded
 from fusedops.nn.sequential import sequential
 from fusedops.sigmoid_gate import sigmoid_gate
 
-__all__ = ["add_layer_norm", "depthwise_conv3x3", "sequential", "sigmoid_gate"]
+__all__ = ["add_layer_norm", "depthwise_conv3x3", "folded", "sequential", "sigmoid_gate"]

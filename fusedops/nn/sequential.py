@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from fusedops import batch_norm, depthwise
 from fusedops.batch_norm.torch_form import changeable_relu
-from fusedops.runtime.backend import is_exporting
+from fusedops.runtime.backend import is_exporting, runs_kernels
 from fusedops.runtime.layers import is_stock
+from fusedops.runtime.registry import needs_backward
 
 
 class Sequential(nn.Sequential):
@@ -23,7 +24,8 @@ def sequential(layers: Iterable[Any], x: Any, residual: Tensor | None = None, *,
     """The layers applied to x in turn, plus `residual`.
 
     The kernels run a `BatchNorm2d` with the SiLU, ReLU or residual after it, and a depthwise 3x3 with the ReLUs
-    beside it. All other layers are called, and so is one that is hooked or subclassed.
+    beside it. In inference, they take a convolution's bias as they would a norm.
+    All other layers are called, and so is one that is hooked or subclassed.
 
     Args:
         changeable: the result may be changed in place, even if the last layer keeps its own for backward.
@@ -32,6 +34,7 @@ def sequential(layers: Iterable[Any], x: Any, residual: Tensor | None = None, *,
     protect = changeable and residual is None and torch.is_grad_enabled() and not is_exporting()
     if rest and (protect or residual is not None):
         rest = rest[:-1] + unpacked(rest[-1])
+    rest = [layer for layer in rest if not is_stock(nn.Identity, layer)]
     while rest:
         if _starts_with_norm(rest, x, residual):
             activation = _activation_at(rest, 1)
@@ -43,6 +46,13 @@ def sequential(layers: Iterable[Any], x: Any, residual: Tensor | None = None, *,
             conv, activation = rest[place], "relu" if _activation_at(rest, place + 1) == "relu" else None
             x = depthwise.rectify_and_convolve(x, conv.weight, conv.bias, place == 1, activation)
             rest = rest[place + (2 if activation else 1) :]
+        elif _starts_with_bias(rest, x, residual):
+            activation = _activation_at(rest, 1)
+            conv, rest = rest[0], rest[2 if activation else 1 :]
+            x = conv._conv_forward(x, conv.weight, None)
+            if not rest and _is_like(residual, x):
+                return batch_norm.bias_then(x, conv.bias, activation, residual)
+            x = batch_norm.bias_then(x, conv.bias, activation, None)
         elif protect and len(rest) == 1 and is_stock(nn.ReLU, rest[0]):
             return changeable_relu(x)
         else:
@@ -71,6 +81,15 @@ def _starts_with_norm(layers: list[Any], x: Any, residual: Tensor | None) -> boo
     if not (_is_map(x) and batch_norm.stands_in_for(layers[0], x)):
         return False
     return _activation_at(layers, 1) is not None or (len(layers) == 1 and _is_like(residual, x))
+
+
+def _starts_with_bias(layers: list[Any], x: Any, residual: Tensor | None) -> bool:
+    """cuDNN adds a bias in a pass of its own. In training, fusing it would keep one more map."""
+    conv = layers[0]
+    if not (_is_map(x) and is_stock(nn.Conv2d, conv) and conv.bias is not None):
+        return False
+    followed = _activation_at(layers, 1) is not None or (len(layers) == 1 and residual is not None)
+    return followed and not needs_backward((x, conv.weight, conv.bias)) and runs_kernels("batch_norm_act", x)
 
 
 def _depthwise_place(layers: list[Any], x: Any, is_callers: bool) -> int | None:
