@@ -30,14 +30,14 @@ def norms(model):
         ("cmee-n", {"width": 0.125}, 0),
         ("cmee-n", {"width": 0.125, "printed_eq19": True}, 3),
         ("cmee-n", {"width": 0.125, "backbone": "test_resnet", "fusion": "gaff"}, 2),  # After each deep stem.
-        ("cmee-n", {"width": 0.125, "backbone": "cs3darknet_s", "streams": 1}, 0),
+        ("cmee-n", {"width": 0.125, "backbone": "cs3darknet_s", "modalities": ("rgb",)}, 0),
         ("trimodal-b0", {"modalities": ("rgb", "thermal"), "fusion": "cmee", "stages": (2,)}, 0),
     ],
 )
 @torch.no_grad()
 def test_a_folded_detector_gives_the_same_features_and_leaves_the_original(name, options, left):
     model = trained(fusedet.create_model(name, 2, **options))
-    before, pixels = copy.deepcopy(model.state_dict()), torch.randn(1, 4, 64, 64)
+    before, pixels = copy.deepcopy(model.state_dict()), torch.randn(1, len(model.config.channels), 64, 64)
     short = folded(model)
     assert len(norms(short)) == left and not any(module.training for module in short.modules())
     assert all(module.training for module in model.modules())
