@@ -139,3 +139,17 @@ def test_files_are_read_as_the_model_expects(make_run, stacks):
     assert not torch.equal(seen[0], open_dataset(stacks, "val")[0][0])
     with pytest.raises(ValueError, match="can't apply to 8-bit"):
         evaluate(load_model(make_run("cmee-n", width=1 / 16, thermal_range=(7000, 9000))), open_dataset(stacks, "val"))
+
+
+def test_a_shift_moves_rgb_alone():
+    frames, model = Frames([(0, BOX)]), Scripted([(0, BOX, 0.9)])
+    image = torch.cat([torch.rand(3, 8, 9), torch.rand(1, 8, 9) / 2])
+    frames[0] = image, frames[0][1]
+    assert evaluate(model, frames, shift=3).map == evaluate(model, frames, shift=-2).map == 1
+    down, up = model.seen
+    assert down[:3, 3:, 3:].equal(image[:3, :-3, :-3]) and up[:3, :-2, :-2].equal(image[:3, 2:, 2:])
+    assert down[:3, 0, 3:].equal(image[:3, 0, :-3])
+    assert down[3].equal(image[3]) and up[3].equal(image[3])
+    frames.modalities = ("thermal",)
+    with pytest.raises(ValueError, match="can't shift 'rgb'; the data has thermal"):
+        evaluate(model, frames, shift=3)

@@ -18,10 +18,12 @@ from fusedet.commands._model_options import (
     Workers,
     load_for_inference,
 )
+from fusedet.commands._tile_options import Tile, TileOverlap
 from fusedet.data.record import open_as_trained, warn_if_trained_on
-from fusedet.evaluation import Scorer, report, require_boxes
+from fusedet.evaluation import Scorer, plots, report, require_boxes
 from fusedet.files import chosen_or_unused, claim, run_folder
 from fusedet.prediction.inference import device_of
+from fusedet.prediction.tiles import OVERLAP
 from fusedet.stopwatch import phase
 from fusedet.training.folder import SCORE_NAMES
 
@@ -31,10 +33,14 @@ def command(
     run: RunArgument,
     data: DataArgument,
     split: Annotated[str, typer.Option(help="Where there is no val: test, else the frames the run held out.")] = "val",
+    rules: Annotated[str, typer.Option(help="Whose rules: coco, dota or kaist.")] = "coco",
     conf: Conf = 0.001,
     nms_iou: NmsIou = None,
     max_detections: MaxDetections = 300,
     blank: Annotated[str | None, typer.Option(help="Set one sensor to zero: rgb, thermal or event.")] = None,
+    shift: Annotated[int, typer.Option(help="Move RGB this many pixels right and down.")] = 0,
+    tile: Tile = False,
+    tile_overlap: TileOverlap = OVERLAP,
     stems: Annotated[str | None, typer.Option(help="Score only the stems that fit a pattern, such as '*N'.")] = None,
     out: Annotated[Path | None, typer.Option(help="A folder or a .json file. By default RUN/eval-SPLIT.")] = None,
     size: Size = None,
@@ -69,6 +75,8 @@ def command(
         "max_detections": max_detections,
         "size": model.size,
         "blank": blank,
+        "shift": shift or None,
+        "tile_overlap": tile_overlap if tile else None,
         "data_options": asdict(dataset.options),
     }
     with chosen_or_unused(out, run_folder(run) / f"eval-{shown_split}") as out:
@@ -78,9 +86,19 @@ def command(
             json_path, curves_path = (out / name for name in SCORE_NAMES)
         with claim([json_path, curves_path], overwrite):
             scorer = Scorer(dataset, device_of(model), batch, workers)
-            scores = scorer(model, score_threshold=conf, max_detections=max_detections, blank=blank, progress=True)
+            scores = scorer(
+                model,
+                score_threshold=conf,
+                max_detections=max_detections,
+                rules=rules,
+                blank=blank,
+                shift=shift,
+                tile=tile,
+                tile_overlap=tile_overlap,
+                progress=True,
+            )
             report.print_table(scores, model.classes, settings)
             with phase("saving"):
                 report.save_json(json_path, scores, settings)
-                report.save_pr_curves(curves_path, scores)
+                plots.save_pr_curves(curves_path, scores)
     print(f"saved {json_path} and {curves_path}")

@@ -1,5 +1,6 @@
 """Scoring a detector on a data set."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,21 +8,25 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from rich.progress import track
-from torch import Tensor, nn
+from rich.progress import Progress
+from torch import nn
 from torch.utils.data import DataLoader
 
-from fusedet.boxes import COORDINATES, Boxes
+from fusedet.boxes import Boxes, as_kind, rows_of
 from fusedet.console import Console
 from fusedet.data.classes import class_key, index_by_key
 from fusedet.data.dataset import PairedDataset
 from fusedet.data.feeding import Feed, feed_in_groups, in_groups
 from fusedet.data.images import probe_stack, probe_thermal
 from fusedet.data.options import DataOptions
-from fusedet.evaluation.coco import Scores, score
-from fusedet.modalities import CHANNELS, MODALITIES
+from fusedet.evaluation.matching import Comparison, Found, Truth, kind_of
+from fusedet.evaluation.scores import Scores, check_rules, score
+from fusedet.modalities import MODALITIES
 from fusedet.nets.detector import Detector
-from fusedet.prediction.inference import MAX_DETECTIONS, detect, detecting, device_of
+from fusedet.nets.folding import folded
+from fusedet.prediction.inference import MAX_DETECTIONS, detect_in, detecting, device_of
+from fusedet.prediction.scenes import Scene, require_sensors
+from fusedet.prediction.tiles import OVERLAP, Tiling
 from fusedet.stopwatch import phase
 
 SCORE_THRESHOLD = 0.001
@@ -45,14 +50,19 @@ def require_boxes(dataset: PairedDataset, remedy: str = "") -> None:
         raise ValueError(f"{dataset.path}: the frames to score have no box of the classes {classes}{remedy}")
 
 
-def _truth_rows(target: Boxes, crowds: np.ndarray) -> np.ndarray:
-    rows = np.column_stack([target["boxes"].reshape(-1, COORDINATES), target["labels"]])
-    return np.column_stack([np.concatenate([rows, crowds]), np.arange(len(rows) + len(crowds)) >= len(rows)])
+def truth_in(dataset: Any, index: int, target: Boxes) -> Truth:
+    """An item's target, with what a `PairedDataset` knows besides."""
+    boxes, labels = rows_of(target).numpy(), target["labels"].numpy()
+    if isinstance(dataset, PairedDataset):
+        crowds = dataset.frames[index].crowds
+        boxes = np.concatenate([boxes, as_kind(crowds[:, :-1], kind_of(boxes))])
+        labels = np.concatenate([labels, crowds[:, -1]])
+    return Truth.of(boxes, labels, crowd=np.arange(len(labels)) >= len(target["labels"]))
 
 
-def _detection_rows(detections: Boxes, data_labels: np.ndarray) -> np.ndarray:
+def _found(detections: Boxes, data_labels: np.ndarray) -> Found:
     labels = data_labels[detections["labels"].numpy()]
-    return np.column_stack([detections["boxes"], labels, detections["scores"]])[labels >= 0]
+    return Found.of(rows_of(detections).numpy(), labels, detections["scores"].numpy())
 
 
 class Scorer:
@@ -63,7 +73,7 @@ class Scorer:
             raise ValueError("the data set is empty")
         shared = dist.is_available() and dist.is_initialized()
         self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if shared else (0, 1)
-        self.dataset, share = dataset, range(self.rank, len(dataset), self.world)
+        self.dataset, self.batch_size, share = dataset, batch_size, range(self.rank, len(dataset), self.world)
         self.feed: Any
         if type(dataset) is PairedDataset:  # a subclass may give other items
             require_boxes(dataset)
@@ -81,21 +91,19 @@ class Scorer:
                 generator=torch.Generator(),
             )
 
-    def _samples(self) -> Iterator[tuple[list[int], Sequence[Tensor], Sequence[Boxes]]]:
-        for item, group in zip(self.feed, self.groups):
-            if isinstance(self.feed, Feed):
+    def _samples(self, tiled: bool) -> Iterator[list[tuple[int, Scene, Boxes]]]:
+        dataset = self.dataset
+        if not isinstance(self.feed, Feed):
+            for items, group in zip(self.feed, self.groups):
+                yield [(index, Scene.of_image(image), target) for index, (image, target) in zip(group, items)]
+        elif tiled:
+            for index in itertools.chain(*self.groups):
+                yield [(index, Scene.of_planes(dataset.planes(index)), dataset.target(index))]
+        else:
+            for frames, group in zip(self.feed, self.groups):
                 with phase("stepping"):
-                    images = item.images()
-                yield group, images, [self.dataset.target(index) for index in group]
-            else:
-                yield group, [image for image, _ in item], [target for _, target in item]
-
-    def _crowds(self, index: int) -> np.ndarray:
-        return (
-            self.dataset.frames[index].crowds
-            if isinstance(self.dataset, PairedDataset)
-            else np.zeros((0, COORDINATES + 1))
-        )
+                    images = frames.images()
+                yield [(index, Scene.of_image(image), dataset.target(index)) for index, image in zip(group, images)]
 
     def __call__(
         self,
@@ -104,36 +112,43 @@ class Scorer:
         score_threshold: float = SCORE_THRESHOLD,
         nms_iou: float | None = None,
         max_detections: int = MAX_DETECTIONS,
+        rules: str = "coco",
         blank: str | None = None,
+        shift: int = 0,
+        tile: bool = False,
+        tile_overlap: float = OVERLAP,
         progress: bool = False,
     ) -> Scores:
         dataset, console = self.dataset, Console(stderr=True)
         data_labels = match_classes(getattr(model, "classes", dataset.classes), dataset.classes)
+        check_rules(rules, dataset.classes)
         present = getattr(dataset, "modalities", MODALITIES)
-        if missing := [name for name in getattr(model, "modalities", ()) if name not in present]:
-            raise ValueError(f"this model reads {missing[0]}, and the data has only {', '.join(present)}")
-        if blank is not None and blank not in present:
-            raise ValueError(f"can't blank {blank!r}; the data has {', '.join(present)}")
-        hidden = not (progress and self.rank == 0 and console.is_terminal)
-        samples = track(
-            self._samples(), "evaluating", len(self.groups), console=console, transient=True, disable=hidden
+        require_sensors(getattr(model, "modalities", ()), present, "the data")
+        for verb, sensor in (("blank", blank), ("shift", "rgb" if shift else None)):
+            if sensor is not None and sensor not in present:
+                raise ValueError(f"can't {verb} {sensor!r}; the data has {', '.join(present)}")
+        tiling = Tiling.of(model, tile_overlap, self.batch_size) if tile else None
+        model = folded(model) if isinstance(model, Detector) else model
+        results: dict[int, Comparison] = {}
+        bar = Progress(
+            console=console, transient=True, disable=not (progress and not self.rank and console.is_terminal)
         )
-        results: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        with detecting(model, score_threshold=score_threshold, nms_iou=nms_iou, max_detections=max_detections):
-            for group, images, targets in samples:
-                if blank:
-                    images = [image.clone() for image in images]
-                    for image in images:
-                        image[CHANNELS[blank] if len(image) > 1 else 0] = 0
-                for index, target, found in zip(group, targets, detect(model, images)):
-                    results[index] = _truth_rows(target, self._crowds(index)), _detection_rows(found, data_labels)
+        with bar, detecting(model, score_threshold=score_threshold, nms_iou=nms_iou, max_detections=max_detections):
+            task = bar.add_task("evaluating", total=sum(map(len, self.groups)))
+            for samples in self._samples(tile):
+                scenes = [scene.shifted(shift).feeding((), present, blank) for _, scene, _ in samples]
+                for (index, _, target), found in zip(samples, detect_in(model, scenes, tiling)):
+                    with phase("scoring"):
+                        results[index] = Comparison.of(truth_in(dataset, index, target), _found(found, data_labels))
+                bar.advance(task, len(samples))
+                del samples, scenes  # or a large frame would stay while the next is decoded
         with phase("scoring"):
             if self.world > 1:
                 shares: list[Any] = [None] * self.world
                 dist.all_gather_object(shares, results)
-                results = {index: rows for share in shares for index, rows in share.items()}
-            truths, detections_by_image = zip(*(results[index] for index in range(len(dataset))))
-            return score(truths, detections_by_image, dataset.classes)
+                results = {index: image for share in shares for index, image in share.items()}
+            images = [results[index] for index in range(len(dataset))]
+            return score(images, dataset.classes, rules, getattr(dataset, "stems", ()))
 
 
 def _read_for(model: Detector, dataset: PairedDataset) -> PairedDataset:
@@ -150,7 +165,8 @@ def evaluate(
 ) -> Scores:
     """mAP of `model` (not its DDP wrapper) on `dataset`, whose classes are matched to the model's by name.
 
-    `options` are `score_threshold`, `nms_iou`, `max_detections`, `progress`, and `blank`, which zeroes one modality.
+    `options` are `score_threshold`, `nms_iou`, `max_detections`, `progress`, and those that `fusedet eval` has
+    as flags: `rules`, `blank`, `shift`, `tile` and `tile_overlap`.
     Files are read with the model's camera options, where the data set has none of its own.
     The model's mode and thresholds and the random state are left as they were. Under torch.distributed every process
     must call this: each takes its share of the images, and all get the same scores.

@@ -1,4 +1,4 @@
-"""Running a detector on whole images."""
+"""Running a detector on frames, whole or in tiles."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,9 +7,12 @@ import torch
 from torch import nn
 
 from fusedet.boxes import Boxes, joined, parted
+from fusedet.prediction.scenes import Scene
+from fusedet.prediction.tiles import Tiling
 from fusedet.stopwatch import phase
 
 MAX_DETECTIONS = 300
+_KEYS = ("boxes", "corners", "labels", "scores")
 
 
 @contextmanager
@@ -41,4 +44,17 @@ def detect(model: nn.Module, images: Sequence[torch.Tensor]) -> list[Boxes]:
     like = next(model.parameters(), torch.empty(0))
     with phase("stepping"):
         found, counts = joined(model([image.to(like) for image in images]))
-        return parted({key: found[key].cpu() for key in ("boxes", "labels", "scores")}, counts)
+        return parted({key: found[key].cpu() for key in _KEYS if key in found}, counts)
+
+
+def detect_in(model: nn.Module, scenes: Sequence[Scene], tiling: Tiling | None = None) -> list[Boxes]:
+    if tiling is None:
+        with phase("stepping"):
+            return detect(model, [scene.image() for scene in scenes])
+    results = []
+    for scene in scenes:
+        windows, by_tile = tiling.windows(scene.size), []
+        for start in range(0, len(windows), tiling.batch):
+            by_tile += detect(model, [scene.cut(window) for window in windows[start : start + tiling.batch]])
+        results.append(tiling.merged(by_tile, scene.size))
+    return results
