@@ -14,6 +14,7 @@ DataArgument = Annotated[Path, typer.Argument(help="The data set's folder as it 
 
 _FLAGS: dict[str, tuple[Any, str, str]] = {
     "classes": (str, "--classes", "The classes to keep, in order, between commas. Names YOLO ids if no file does."),
+    "boxes": (str, "--boxes", "horizontal, or oriented to keep the labels' angles."),
     "labels": (str, "--labels", "Whose boxes count where each sensor has its own: thermal (the default) or rgb."),
     "bgr": (bool, "--bgr/--no-bgr", "The colour channels of .npy frames are stored as B, G, R."),
     "thermal_range": (
@@ -22,6 +23,7 @@ _FLAGS: dict[str, tuple[Any, str, str]] = {
         "The 16-bit thermal values that map to black and white. By default each frame's own.",
     ),
     "palette": (str, "--palette", f"False-colour thermal: {', '.join(CHOICES)}. none takes its brightness."),
+    "align": (str, "--align", "A file with the 3x3 homography from thermal to RGB pixels, or none."),
     "layout": (str, "--layout", "The layout's name, where a folder fits several."),
     "fold": (int, "--fold", "Which of VEDAI's folds gives the splits (1 by default)."),
     "holdout": (float, "--holdout", "The share held out of a set with neither val nor test (0.2 by default)."),
@@ -40,8 +42,9 @@ def with_data_options(command: Callable[..., None], names: tuple[str, ...] = tup
     """Decorate a command that has a keyword-only parameter `data_options: dict[str, Any]`.
 
     The command line shows the data flags in its place, and the command gets those that were given, ready for
-    `open_splits(data, **data_options)`.
+    `open_splits(data, **data_options)`. A flag that the command has a parameter for is left to it.
     """
+    names = tuple(name for name in names if name not in inspect.signature(command).parameters)
 
     @functools.wraps(command)
     def with_flags(*arguments: Any, **keywords: Any) -> None:

@@ -16,9 +16,21 @@ from fusedet.data.find.found import UNSPLIT, SplitFiles, holds_labels, image_ext
 from fusedet.data.find.pairing import Listing, files_in, paired, pairing_fault
 from fusedet.data.find.sensors import SENSORS, split_ending
 from fusedet.data.find.yaml_paths import listed_images
-from fusedet.data.labels import FILE_READERS, LABEL_EXTENSIONS, NAMES_FILES, Box, listed_stem
+from fusedet.data.labels import (
+    LABEL_EXTENSIONS,
+    NAMES_FILES,
+    Box,
+    listed_stem,
+    read_bbgt,
+    read_dota,
+    read_vedai,
+    read_yolo,
+)
 from fusedet.data.options import DataOptions
 from fusedet.data.problems import FAULT, Problem
+from fusedet.data.voc import read_voc
+
+FILE_READERS = {"yolo": read_yolo, "dota": read_dota, "bbgt": read_bbgt, "vedai": read_vedai, "voc": read_voc}
 
 
 class Entry(NamedTuple):
@@ -174,7 +186,7 @@ class Catalog:
         for places in {self.label_places(files)[1] for files in self.splits.values()}:
             for stem, label in self._label_files(places).paths.items():
                 with suppress(ValueError, OSError):  # reported when its split is opened
-                    names.update(box.name for box in self.read_boxes(stem, label) if box.corners)
+                    names.update(box.name for box in self.read_boxes(stem, label) if box.bounds)
         return names
 
     @cached_property

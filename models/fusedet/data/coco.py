@@ -5,7 +5,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from fusedet.data.files import read_text
-from fusedet.data.labels import Box, from_corner, listed_stem, numbers
+from fusedet.data.labels import Box, from_corner, listed_stem, numbers, outlined
 from fusedet.data.limits import check_box_count
 
 
@@ -19,6 +19,22 @@ def _stem(image: dict[str, Any]) -> str:
     if "im_name" in image and "file_name" not in image:  # set06/V000/I00019
         return listed_stem("_".join(PureWindowsPath(image["im_name"]).parts))
     return listed_stem(image["file_name"])
+
+
+def _corners(item: dict[str, Any], where: str) -> tuple[float, ...] | None:
+    """An oriented box: our "corners", or the one polygon of four points that converters of DOTA write."""
+    points = item.get("corners")
+    if points is None:
+        match item.get("segmentation"):
+            case [list(points)] if len(points) == 8 or (len(points) == 10 and points[:2] == points[8:]):
+                points = points[:8]
+            case _:
+                return None
+    if isinstance(points, list) and all(isinstance(point, list) and len(point) == 2 for point in points):
+        points = [value for point in points for value in point]
+    if not isinstance(points, list) or len(points) != 8:
+        raise ValueError(f"{where}: corners must be the x and y of four points")
+    return outlined("", numbers(points, where), where).corners
 
 
 class CocoFile:
@@ -64,5 +80,7 @@ class CocoFile:
             if not isinstance(category, int | float | str) or category not in self.names:
                 raise ValueError(f"{where}: no category has id {category!r}")
             crowd = any(item.get(flag) in (1, "1") for flag in ("iscrowd", "ignore"))
-            boxes.append(Box(self.names[category], from_corner(x, y, width, height, where), where, crowd))
+            difficult, occlusion = numbers((item.get(flag) or 0 for flag in ("difficult", "occlusion")), where)
+            bounds, corners = from_corner(x, y, width, height, where), _corners(item, where)
+            boxes.append(Box(self.names[category], bounds, where, crowd, corners, difficult > 0, int(occlusion)))
         return boxes

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from fusedet.boxes import Boxes
+from fusedet.boxes import Boxes, from_rows
+from fusedet.data.alignment import aligned, inside_borders
 from fusedet.data.images import read_colour, read_stack, read_thermal
 from fusedet.data.options import DataOptions
 from fusedet.data.planes import Planes, to_image
@@ -26,7 +27,7 @@ class Frame:
     size: tuple[int, int]
     """Width and height."""
     objects: np.ndarray
-    """A row of x1, y1, x2, y2, label for each object."""
+    """For each object, its box's four numbers, or eight in a set opened as oriented, and then its label."""
     crowds: np.ndarray
     """The same for COCO's crowd regions, which evaluation ignores and training doesn't see."""
     channels: int = 4
@@ -34,6 +35,12 @@ class Frame:
     truncated: bool = False
     sensor: str | None = None
     """The frame's sensor if it has one only, and then `rgb` and `thermal` both name its file."""
+    difficult: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    """For each of `objects`, as DOTA and VOC mark it."""
+    occlusion: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    """For each of `objects`, as KAIST grades it."""
+    turned: int = 0
+    """How many of `objects` their file gives as oriented boxes that aren't upright."""
 
     @property
     def modalities(self) -> tuple[str, ...]:
@@ -42,6 +49,13 @@ class Frame:
 
 def read_planes(frame: Frame, options: DataOptions, modalities: Sequence[str] = MODALITIES) -> Planes:
     """Decode those of `modalities` that the frame has."""
+    planes = _decoded(frame, options, modalities)
+    if options.align is None or frame.sensor:
+        return planes
+    return aligned(planes, inside_borders(options.align, *frame.borders), frame.size)
+
+
+def _decoded(frame: Frame, options: DataOptions, modalities: Sequence[str]) -> Planes:
     if frame.rgb.lower().endswith(".npy"):
         return {name: plane for name, plane in read_stack(frame.rgb, bgr=options.bgr).items() if name in modalities}
     planes, modalities = {}, [name for name in modalities if name in frame.modalities]
@@ -58,7 +72,10 @@ def read_frame(frame: Frame, options: DataOptions) -> torch.Tensor:
 
 @dataclass(eq=False)
 class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
-    """Items are `(image, {"boxes": xyxy pixels, "labels": from 0})`, in stem order, at the RGB image's size."""
+    """Items are `(image, {"boxes": xyxy pixels, "labels": from 0})`, in stem order, at the RGB image's size.
+
+    Opened with `boxes="oriented"`, a target also has "corners" (N, 4, 2), which its "boxes" enclose.
+    """
 
     path: Path
     layout: str
@@ -87,7 +104,7 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
     def target(self, index: int) -> Boxes:
         """An item's boxes and labels, without reading its images."""
         objects = torch.tensor(self.frames[index].objects)
-        return {"boxes": objects[:, :4].contiguous(), "labels": objects[:, 4].long()}
+        return from_rows(objects[:, :-1].contiguous()) | {"labels": objects[:, -1].long()}
 
     def planes(self, index: int, modalities: Sequence[str] = MODALITIES) -> Planes:
         """An item's pixels as they are decoded."""

@@ -8,14 +8,16 @@ from functools import partial
 
 import numpy as np
 
+from fusedet.boxes import BOX_KINDS
+from fusedet.data.alignment import check_overlap, inside_borders, on_edges
 from fusedet.data.catalog import Catalog, Entry, is_coco
 from fusedet.data.dataset import Frame, PairedDataset
 from fusedet.data.images import Probe, probe_image, probe_stack, probe_thermal
 from fusedet.data.labels import Box
+from fusedet.data.objects import Drawn, place_objects
 from fusedet.data.options import DataOptions
 from fusedet.data.problems import FAULT, Problem
 
-NO_OBJECTS = np.zeros((0, 5), np.float32)
 _CHUNK = 256
 _MAX_THREADS = 8
 _NOTICED_STRETCH = 1.1  # 4:3 against 5:4 is 1.07
@@ -48,8 +50,12 @@ def probe_pair(
         heat = probe_image(thermal) if sensor == "rgb" else probe_thermal(thermal, options)
         colour = heat if thermal == rgb else probe_image(rgb)
     cut_short = [path for path, probe in ((rgb, colour), (thermal, heat)) if probe.truncated]
-    frame = Frame(stem, rgb, thermal, colour.size, NO_OBJECTS, NO_OBJECTS, colour.channels, truncated=bool(cut_short))
+    none = np.zeros((0, BOX_KINDS[options.boxes] + 1), np.float32)
+    frame = Frame(stem, rgb, thermal, colour.size, none, none, colour.channels, truncated=bool(cut_short))
     problems = [Problem("truncated JPEGs, read as far as they go", path) for path in cut_short]
+    if options.align and not sensor:
+        check_overlap(options.align, heat.size, frame.size, thermal)
+        return frame, heat, problems
     return frame, heat, problems + _shape_problems(frame, heat, options.stretch)
 
 
@@ -57,7 +63,7 @@ def _check_declared(
     entry: Entry, declared: tuple[float, float], sizes: list[tuple[int, int]], boxes: list[Box]
 ) -> None:
     """A size that is neither image's is believed if they were resized from it: same shape, and the boxes fit."""
-    fit = all(c[2] <= 1.1 * declared[0] and c[3] <= 1.1 * declared[1] for box in boxes if (c := box.corners))
+    fit = all(c[2] <= 1.1 * declared[0] and c[3] <= 1.1 * declared[1] for box in boxes if (c := box.bounds))
     if not fit or all(_misshape(declared, size) > 1.02 for size in sizes):
         raise ValueError(
             f"{entry.label}: gives {entry.label_stem} the size {declared[0]:g}x{declared[1]:g}, but {entry.rgb} is "
@@ -68,38 +74,28 @@ def _check_declared(
 def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
     boxes = catalog.read_boxes(entry.label_stem, entry.label)
     frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal, catalog.options, catalog.sensor)
-    layout, class_map = catalog.layout, catalog.class_map
+    layout, align = catalog.layout, None if catalog.sensor else catalog.options.align
     borders = layout.borders.get(frame.size, 0), layout.borders.get(heat.size, 0)
-    width, height = (side - 2 * borders[0] for side in frame.size)
+    size = frame.size[0] - 2 * borders[0], frame.size[1] - 2 * borders[0]
 
-    drawn_size, border = (heat.size, borders[1]) if entry.drawn_on == "thermal" else (frame.size, borders[0])
+    on_thermal = entry.drawn_on == "thermal"
+    drawn_size, border = (heat.size, borders[1]) if on_thermal else (frame.size, borders[0])
     declared = catalog.declared_size(entry)
     if declared and boxes and declared not in (frame.size, heat.size):
         _check_declared(entry, declared, [frame.size, heat.size], boxes)
         problems.append(Problem("images of another size than their COCO file gives, boxes scaled to fit", entry.rgb))
+    if declared and frame.size != heat.size and declared in (frame.size, heat.size):
+        on_thermal = declared == heat.size
     normalised = layout.reader == "yolo" and not is_coco(entry.label or "")
-    drawn_width, drawn_height = (1, 1) if normalised else (side - 2 * border for side in declared or drawn_size)
-    objects: list[tuple[float, ...]] = []
-    crowds: list[tuple[float, ...]] = []
-    for box in boxes:
-        if box.corners is None:
-            problems.append(Problem("objects that are only a point, left out", box.where))
-            continue
-        name = class_map.name_of(box)
-        label, crowd = class_map.index_of(name), box.crowd
-        if label is None:
-            label, crowd = class_map.region_of(name), True
-        x1, x2 = (min(max((x - border) * width / drawn_width, 0), width) for x in box.corners[0::2])
-        y1, y2 = (min(max((y - border) * height / drawn_height, 0), height) for y in box.corners[1::2])
-        if label is None:
-            problems.append(Problem(f"boxes of {name!r}, which is not in the class list, left out", box.where))
-        elif min(x2 - x1, y2 - y1) < 0.01:  # not 0: float32 must keep the sides apart
-            problems.append(Problem("boxes with no area inside the image, left out", box.where))
-        else:
-            (crowds if crowd else objects).append((x1, y1, x2, y2, label))
-    kept, ignored = (np.array(rows, np.float32) if rows else NO_OBJECTS for rows in (objects, crowds))
-    frame = replace(frame, size=(width, height), objects=kept, crowds=ignored, borders=borders, sensor=catalog.sensor)
-    return frame, problems
+    span = (1, 1) if normalised else tuple(side - 2 * border for side in declared or drawn_size)
+    if align and on_thermal:
+        own_size = heat.size[0] - 2 * borders[1], heat.size[1] - 2 * borders[1]
+        drawn = Drawn(border, span, own_size, on_edges(inside_borders(align, *borders)))
+    else:
+        drawn = Drawn(border, span, size)
+    frame = replace(frame, size=size, borders=borders, sensor=catalog.sensor)
+    frame, left_out = place_objects(frame, boxes, drawn, catalog.class_map, catalog.options.boxes)
+    return frame, problems + left_out
 
 
 def _index_chunk(catalog: Catalog, entries: list[Entry]) -> tuple[list[Frame], list[Problem]]:

@@ -31,6 +31,9 @@ def open_whole(catalog: Catalog, split: str) -> PairedDataset:
     announce(dataset.problems, skip_bad=catalog.options.skip_bad)
     if not dataset.frames:
         raise ValueError(f"{catalog.path}: the split {split!r} has no usable pair")
+    boxes, turned = (sum(counts) for counts in zip(*((len(frame.objects), frame.turned) for frame in dataset.frames)))
+    if catalog.options.boxes == "oriented" and boxes and not turned:
+        log.warning("%s: %r has horizontal boxes only, which are read as oriented ones at angle 0", catalog.path, split)
     return dataset
 
 
@@ -61,6 +64,15 @@ def open_split(catalog: Catalog, split: str) -> PairedDataset:
     if name == "val":
         name = validation_split(catalog) or name
     return open_whole(catalog, name)
+
+
+def reopened(dataset: PairedDataset, **changes: Any) -> PairedDataset:
+    """The same frames under other options, some of which move or reshape the boxes."""
+    options = replace(dataset.options, **changes)
+    if options == dataset.options:
+        return dataset
+    whole = open_whole(Catalog(dataset.path, options), dataset.split)
+    return replace(whole, held_out=dataset.held_out).subset(dataset.stems)
 
 
 def open_dataset(path: str | Path, split: str = "train", **options: Any) -> PairedDataset:

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from fusedet.boxes import BOX_KINDS
+from fusedet.data.alignment import homography_of
 from fusedet.data.palettes import CHOICES
 
-CAMERA_OPTIONS = ("bgr", "thermal_range", "palette")
+CAMERA_OPTIONS = ("bgr", "thermal_range", "palette", "align")
 """The options that describe the camera rather than the set. A model keeps those that it was trained with."""
 
 
@@ -38,8 +41,15 @@ class DataOptions:
     """Leave out, and name, the pairs that would otherwise stop the run."""
     palette: str = "auto"
     """The palette of false-colour thermal pictures, or "none" to take their brightness."""
+    boxes: str = "horizontal"
+    """With "oriented", targets also have "corners"."""
+    align: Any = None
+    """The 3x3 homography from thermal to RGB pixels, or its file. It is kept as its rows."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "align", homography_of(self.align))
+        if self.boxes not in BOX_KINDS:
+            raise ValueError(f"boxes must be {' or '.join(BOX_KINDS)}, got {self.boxes!r}")
         if isinstance(self.classes, str) or (self.classes is not None and not self.classes):
             raise ValueError(f"classes must be a list of one or more names, got {self.classes!r}")
         for name in ("labels", "sensor"):

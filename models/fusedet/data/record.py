@@ -73,7 +73,7 @@ def _catalog_as_trained(record: dict[str, Any], path: Path, given: dict[str, Any
         return catalog(inherit_options(record, given, tuple(asdict(DataOptions()))))
     # The same layout elsewhere may well be the same set on another machine, where another fold would leak.
     alike = record and catalog(DataOptions(**given)).layout.name == record["layout"]
-    names = (*CAMERA_OPTIONS, *_SET_OPTIONS) if alike else CAMERA_OPTIONS
+    names = (*CAMERA_OPTIONS, "boxes", *(_SET_OPTIONS if alike else ()))
     return catalog(inherit_options(record, given, names))
 
 

@@ -73,7 +73,7 @@ def print_summary(catalog: Catalog, datasets: Sequence[PairedDataset]) -> None:
 
     columns = []
     for dataset in datasets:
-        labels = np.concatenate([[], *(frame.objects[:, 4] for frame in dataset.frames)]).astype(int)
+        labels = np.concatenate([[], *(frame.objects[:, -1] for frame in dataset.frames)]).astype(int)
         empty = sum(not len(frame.objects) for frame in dataset.frames)
         columns.append([len(dataset), empty, len(labels), *np.bincount(labels, minlength=len(classes))])
     headers = (Column(Text(dataset.split), justify="right", overflow="fold") for dataset in datasets)

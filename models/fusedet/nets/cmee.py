@@ -1,4 +1,4 @@
-"""CMEE-Det: CSPDarknet streams, fused at strides 8, 16 and 32, under a PAN neck and an anchor head."""
+"""CMEE-Det: CSPDarknet streams, fused at strides 8, 16, 32 and perhaps 4, under a PAN neck and an anchor head."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -10,6 +10,7 @@ from fusedet.batch import Batch
 from fusedet.boxes import Boxes, Size
 from fusedet.nets.backbones.darknet import PAN, darknet_stream
 from fusedet.nets.backbones.encoder import Encoder
+from fusedet.nets.backbones.fine import FinePAN, fine_stream
 from fusedet.nets.backbones.timm_stream import TimmStream
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
@@ -18,6 +19,7 @@ from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, AnchorHead
 from fusedet.nets.heads.nms import suppress, suppress_for_onnx
 
 STAGES = (2, 3, 4)
+FINE_STAGES = (1, *STAGES)
 
 
 class CMEEDetector(Detector):
@@ -27,12 +29,14 @@ class CMEEDetector(Detector):
     def __init__(self, config: ModelConfig, width: float, depth: float, pretrained: bool = False) -> None:
         super().__init__(config, score_threshold=0.001, nms_iou=0.6)
         width = config.width or width
+        fine = 1 in config.stages
+        stages, stream, neck = (FINE_STAGES, fine_stream, FinePAN) if fine else (STAGES, darknet_stream, PAN)
         if config.backbone:
-            self.backbone = Encoder(config, partial(TimmStream, config.backbone, STAGES, pretrained), STAGES)
+            self.backbone = Encoder(config, partial(TimmStream, config.backbone, stages, pretrained), stages)
         else:
-            self.backbone = Encoder(config, partial(darknet_stream, width=width, depth=depth), STAGES)
-        self.neck = PAN(self.backbone.widths, width, depth)
-        self.head = AnchorHead(self.neck.widths, len(config.classes))
+            self.backbone = Encoder(config, partial(stream, width=width, depth=depth), stages)
+        self.neck = neck(self.backbone.widths, width, depth)
+        self.head = AnchorHead(self.neck.widths, len(config.classes), config.boxes == "oriented")
 
     @property
     def fusions(self) -> dict[int, nn.Module]:
@@ -50,7 +54,7 @@ class CMEEDetector(Detector):
         return anchor_loss(features, self.head.anchors, batch, self.config.printed_eq20)
 
     def decode(self, pixels: Tensor) -> Sequence[Tensor]:
-        """xyxy boxes (B, N, 4) and scores (B, N, classes)."""
+        """xyxy boxes (B, N, 4), or oriented ones (B, N, 8), and scores (B, N, classes)."""
         return self.head.decode(self.features(pixels))
 
     def detections(self, decoded: Sequence[Tensor], pixels: Tensor, size: Size) -> list[Boxes]:

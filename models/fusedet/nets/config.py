@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from fusedet.batch import padded
-from fusedet.boxes import BOX_KINDS
+from fusedet.data.alignment import Homography
 from fusedet.data.options import CAMERA_OPTIONS, DataOptions
 from fusedet.modalities import CHANNELS, MODALITIES, channels_of
 
@@ -27,7 +27,7 @@ class ModelConfig:
     letterbox: bool = False  # pad to a square of `size`, not just to the next multiple of 32
     printed_eq20: bool = False  # CMEE-Det's loss weights as in the paper
     boxes: str = "horizontal"  # or "oriented"
-    streams: int = 2
+    streams: int = 2  # 1 is early fusion: all channels enter one backbone
     backbone: str | None = None  # a timm model, in place of the family's own
     width: float | None = None  # CMEE-Det's width multiple, in place of the named size's
     heads: int | None = None
@@ -38,6 +38,7 @@ class ModelConfig:
     bgr: bool = False
     thermal_range: tuple[float, float] | None = None
     palette: str = "auto"
+    align: Homography | None = None
     # Options of the `cmee` fusion.
     efem: bool = True
     msffm: bool = True
@@ -53,12 +54,10 @@ class ModelConfig:
             raise ValueError(f"a detector needs one or more distinct class names, got {list(self.classes)}")
         if not self.modalities:
             raise ValueError(f"no modality chosen; choose from {', '.join(MODALITIES)}")
-        if self.boxes not in BOX_KINDS:
-            raise ValueError(f"boxes must be {' or '.join(BOX_KINDS)}, got {self.boxes!r}")
         if self.boxes == "oriented" and not self.name.startswith("cmee"):
             raise ValueError(f"{self.name} finds horizontal boxes only; for oriented boxes choose a cmee model")
-        if self.streams not in (2, 3):
-            raise ValueError(f"streams must be 2 or 3, got {self.streams}")
+        if self.streams not in (1, 2, 3):
+            raise ValueError(f"streams must be 1, 2 or 3, got {self.streams}")
         if self.streams == 3 and len(self.modalities) < 3:
             raise ValueError(f"3 streams need rgb, thermal and event, but got {', '.join(self.modalities)}; use 2")
         for option in ("size", "short_side"):
@@ -76,7 +75,7 @@ class ModelConfig:
             raise ValueError(f"printed_eq20 weighs a cmee model's loss, not that of {self.name}")
         if self.letterbox and not self.size:
             raise ValueError("letterbox pads to a square of size, which is not set")
-        DataOptions(**self.camera)  # checks them
+        object.__setattr__(self, "align", DataOptions(**self.camera, boxes=self.boxes).align)  # checks them all
 
     @property
     def camera(self) -> dict[str, Any]:
@@ -94,9 +93,10 @@ class ModelConfig:
 
     @property
     def stream_channels(self) -> list[int]:
-        """How many of those each stream takes: the first modality has a stream, and the rest share one."""
+        """How many of those each stream takes: a modality each, and the last stream all that are left."""
         counts = [len(CHANNELS[modality]) for modality in self.modalities]
-        return counts if len(counts) <= self.streams else [counts[0], sum(counts[1:])]
+        last = min(self.streams, len(counts)) - 1
+        return [*counts[:last], sum(counts[last:])]
 
     def scaled_size(self, height: int, width: int) -> tuple[int, int]:
         """The size at which the network sees a frame, before padding."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fusedet.batch import Batch
 from fusedet.boxes import Boxes, Size, as_kind, clipped, from_rows, joined, parted, rows_of, scaled
 from fusedet.nets.config import ModelConfig
+from fusedet.nets.inputs import as_images, check_image, check_targets
 
 PIXEL_SLACK = 0.5  # a user's own resizing or noise may overshoot [0, 1] a little
 
@@ -94,8 +95,7 @@ class Detector(nn.Module):
     def forward(
         self, images: Tensor | Sequence[Tensor], targets: Sequence[Boxes] | None = None
     ) -> dict[str, Tensor] | list[Boxes]:
-        if isinstance(images, Tensor) and images.ndim != 4:
-            raise ValueError(f"images must be a (B, C, H, W) batch or a list of images, got {tuple(images.shape)}")
+        images = as_images(images)
         images = [self.pick_channels(image) for image in images]
         _check_pixels(images)
         if targets is None:
@@ -107,8 +107,7 @@ class Detector(nn.Module):
 
     def pick_channels(self, image: Tensor) -> Tensor:
         """Take the model's own channels from a (C, H, W) image."""
-        if image.ndim != 3 or not image.is_floating_point():
-            raise ValueError(f"an image must be a float (C, H, W) in [0, 1], got {image.dtype} {tuple(image.shape)}")
+        check_image(image)
         channels, count = self.config.channels, len(image)
         # Without RGB, the model's own one or two channels cannot be mistaken for anything else.
         if count == len(channels) and (count < 3 or channels[-1] == count - 1):
@@ -134,11 +133,7 @@ class Detector(nn.Module):
 
     def batch(self, images: Sequence[Tensor], targets: Sequence[Boxes]) -> Batch:
         """Images of the model's own channels, and their targets in their own pixels."""
-        if len(targets) != len(images) or not images:
-            raise ValueError(f"need one target for each image, got {len(targets)} for {len(images)} images")
-        labels = torch.cat([target["labels"] for target in targets])
-        if len(unknown := labels[(labels < 0) | (labels >= len(self.classes))]):
-            raise ValueError(f"labels must be from 0 to {len(self.classes) - 1}, got {unknown[0].item()}")
+        check_targets(targets, len(images), len(self.classes))
         pixels, sizes = self.prepare(images)
         moved = []
         for target, image, size in zip(targets, images, sizes):
@@ -146,6 +141,7 @@ class Detector(nn.Module):
             moved.append(from_rows(scaled(rows, image.shape[1:], size)) | {"labels": target["labels"]})
         return Batch.of(pixels, moved, sizes)
 
+    @torch.no_grad()
     def _predict(self, images: list[Tensor]) -> list[Boxes]:
         # The fusions pool over the whole map, padding included. Batching only frames of one size keeps an
         # image's result independent of the others in its batch.

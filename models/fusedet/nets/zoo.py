@@ -6,7 +6,7 @@ from typing import Any
 
 from fusedet.modalities import MODALITIES
 from fusedet.nets.cmee import CMEEDetector
-from fusedet.nets.config import OPTIONS, ModelConfig, choose
+from fusedet.nets.config import OPTIONS, STAGE_STRIDES, ModelConfig, choose
 from fusedet.nets.detector import Detector
 from fusedet.nets.fusions import BUILT_IN, FUSION_OPTIONS, options_unused_by
 from fusedet.nets.trimodal import TriModalDetector
@@ -63,7 +63,7 @@ def model_config(name: str, **options: Any) -> ModelConfig:
     left_out = unused if values["fusion"] in BUILT_IN else FUSION_OPTIONS
     values = {key: value for key, value in _MODEL_DEFAULTS.get(name, {}).items() if key not in left_out} | values
     values["modalities"] = choose("modality", values["modalities"], MODALITIES)
-    values["stages"] = choose(f"{name} stage", values["stages"], family["stages"])
+    values["stages"] = choose(f"{name} stage", values["stages"], STAGE_STRIDES)
     values |= {key: tuple(value) for key, value in values.items() if isinstance(value, list)}  # as JSON gives them
     config = ModelConfig(name, **values)
     for option in config.changed(unused):

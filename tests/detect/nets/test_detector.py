@@ -6,8 +6,10 @@ import fusedet
 from fusedet.batch import Batch
 from fusedet.boxes import ciou_loss
 from fusedet.nets.heads.anchor_loss import anchor_loss, fitting_anchors, nearest_cells
-from fusedet.nets.heads.anchors import ANCHORS, STRIDES, AnchorHead
+from fusedet.nets.heads.anchors import AnchorHead, anchors_for
 from fusedet.nets.heads.nms import suppress
+
+STRIDES = (8, 16, 32)
 
 
 @pytest.fixture(params=["cmee-n", "trimodal-b0"])
@@ -90,7 +92,7 @@ def test_a_label_that_is_no_class_is_refused(model, batch):
 def test_every_box_gets_an_anchor():
     boxes = torch.tensor([[0.0, 0, 1, 1], [0, 0, 1280, 1280], [0, 500, 1280, 502], [1279, 1279, 1280, 1280]])
     _, near, _ = nearest_cells(boxes[:, None, None, None], torch.tensor(STRIDES)[:, None, None, None], 1280, 1280)
-    assert (fitting_anchors(boxes, torch.tensor(ANCHORS))[..., None] & near).flatten(1).any(dim=1).all()
+    assert (fitting_anchors(boxes, anchors_for(3))[..., None] & near).flatten(1).any(dim=1).all()
 
 
 def test_ciou_and_its_gradient_are_torchvisions():
@@ -106,7 +108,7 @@ def test_the_loss_keeps_its_value_whatever_the_padding(batch):
     levels = [torch.randn(2, 64 // s, 96 // s, 3, 7, generator=generator) for s in STRIDES]
     tight = Batch.of(torch.empty(2, 4, 64, 96), batch[1], [(64, 96)] * 2)
     for padded in (tight, tight.with_slots(64)):
-        terms = anchor_loss(levels, torch.tensor(ANCHORS), padded)
+        terms = anchor_loss(levels, anchors_for(3), padded)
         assert [term.item() for term in terms.values()] == pytest.approx([4.506114, 34.46162, 1.709916], rel=1e-5)
 
 

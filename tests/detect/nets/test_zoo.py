@@ -32,7 +32,9 @@ def test_cmee_sizes_grow():
     [
         ("yolo", {}, "unknown model 'yolo'.*cmee-n.*trimodal-b5"),
         ("cmee-n", {"fusion": "sum"}, "unknown fusion 'sum'.*mage-bite.*add"),
-        ("cmee-n", {"stages": [1]}, "stage '1'; choose from 2, 3, 4"),
+        ("cmee-n", {"stages": [0]}, "stage '0'; choose from 1, 2, 3, 4"),
+        ("cmee-n", {"streams": 0}, "streams must be 1, 2 or 3"),
+        ("cmee-n", {"boxes": "rotated"}, "boxes must be horizontal or oriented"),
         ("trimodal-b0", {"stages": "1,5"}, "stage '5'; choose from 1, 2, 3, 4"),
         ("cmee-n", {"modalities": "rgb,depth"}, "'depth'; choose from rgb, thermal, event"),
         ("cmee-n", {"modalities": []}, "choose from rgb, thermal, event"),

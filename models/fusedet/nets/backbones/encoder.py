@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -49,8 +50,11 @@ class Encoder(nn.Module):
         for index, stage in enumerate(stages):
             if stage in config.stages:
                 stage_heads = config.heads or (heads[index] if heads else None)
+                # CMEE-Det's stride 4 pools its keys to those of stride 8: attention costs 4 times as much, not 16.
+                pooled = stage == 1 and config.name.startswith("cmee")
+                own = replace(config, kv_stride=2 * config.kv_stride) if pooled else config
                 for fusions in (self.fusions, self.thermal_event_fusions)[: len(streams) - 1]:
-                    fusions[str(stage)] = build_fusion(config, self.widths[index], stage_heads)
+                    fusions[str(stage)] = build_fusion(own, self.widths[index], stage_heads)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         with SafePools() if self.has_foreign_layers and torch.is_grad_enabled() else nullcontext():

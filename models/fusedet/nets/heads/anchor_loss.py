@@ -1,4 +1,4 @@
-"""CMEE-Det's loss: BCE on objectness, focal loss on the class and 0.05 · CIoU.
+"""CMEE-Det's loss: BCE on objectness, focal loss on the class and 0.05 · CIoU, and a term for an oriented box's angle.
 
 Every (image, box slot, level, anchor, corner) is computed, and a mask picks the matches. So the shapes are fixed, and
 nothing is read from the device or copied to it: even the constants are made there.
@@ -10,13 +10,14 @@ from torch import Tensor
 from torchvision.ops import sigmoid_focal_loss
 
 from fusedet.batch import Batch
-from fusedet.boxes import centres, ciou_loss, has_area, sides
+from fusedet.boxes import centres, ciou_loss, has_area, is_oriented, sides
 from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, STRIDES, decode_boxes
+from fusedet.nets.heads.oriented import TURN_OUTPUTS, Rectangles, oriented_losses
 
 # Each term is a sum divided by the number of matches. GAIN gives SGD at the paper's 0.01 steps of a useful size.
-WEIGHTS = {"box": 0.05, "objectness": 0.015, "class": 0.03}
+WEIGHTS = {"box": 0.05, "objectness": 0.015, "class": 0.03, "angle": 0.01}
 GAIN = 100.0
-EQ20_WEIGHTS = {"box": 0.05, "objectness": 1.0, "class": 1.0}  # the paper's, which take no gain
+EQ20_WEIGHTS = {"box": 0.05, "objectness": 1.0, "class": 1.0, "angle": 0.01}  # the paper's, which take no gain
 MAX_MISFIT = 3.0  # a box matches the anchors whose width and height are both within this factor of its own
 
 
@@ -24,30 +25,37 @@ def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch, printed_eq2
     """`levels` and `anchors` are those of `AnchorHead`."""
     outputs = torch.cat([level.flatten(1, 3) for level in levels], dim=1)
     anchors, device = anchors.float(), outputs.device
-    strides = torch.stack([torch.full((1, 1, 1), stride, device=device) for stride in STRIDES])
-    present = batch.mask & has_area(batch.boxes)
-    stand_in = torch.arange(batch.boxes.shape[2], device=device)  # any box with an area keeps empty slots finite
+    strides = torch.stack([torch.full((1, 1, 1), stride, device=device) for stride in STRIDES[: len(levels)]])
+    present, oriented = batch.mask & has_area(batch.boxes), is_oriented(batch.boxes)
+    stand_in = torch.arange(batch.boxes.shape[2], device=device) ** 2  # any box with an area keeps empty slots finite
     boxes = torch.where(present[..., None], batch.boxes, stand_in)[:, :, None, None, None]
+    if oriented:
+        rectangles = Rectangles.of(boxes)
+        boxes = rectangles.upright
 
     cells, near, places = nearest_cells(boxes, strides, *batch.pixels.shape[2:])
     mask = present[:, :, None, None, None] & fitting_anchors(boxes[:, :, 0, 0, 0], anchors)[..., None] & near
     places = (places * mask).flatten(1)
     matched = outputs.gather(1, places[..., None].expand(-1, -1, outputs.shape[2])).view(*mask.shape, -1)
-    misfit = ciou_loss(decode_boxes(matched[..., :4], cells, anchors[:, :, None], strides), boxes)
+    found, logits = decode_boxes(matched[..., :4], cells, anchors[:, :, None], strides), matched[..., 5:]
+    if oriented:
+        logits, turns = logits[..., :-TURN_OUTPUTS], logits[..., -TURN_OUTPUTS:]
+        misfit, angle = oriented_losses(found, turns, rectangles)
+    else:
+        misfit = ciou_loss(found, boxes)
     # Objectness learns how well its box fits, so that NMS keeps the best of neighbouring anchors.
     fit = ((1 - misfit.detach()) * mask).flatten(1)
     quality = torch.zeros_like(outputs[..., 4]).scatter_reduce_(1, places, fit, "amax")
-    logits = matched[..., 5:]
     one_hot = (batch.labels[:, :, None, None, None, None] == torch.arange(logits.shape[-1], device=device)).float()
     terms = {
         "box": (misfit * mask).sum(),
         "objectness": F.binary_cross_entropy_with_logits(outputs[..., 4], quality, reduction="sum"),
         "class": (sigmoid_focal_loss(logits, one_hot.expand_as(logits), alpha=-1).sum(-1) * mask).sum(),
-    }
+    } | ({"angle": (angle * mask).sum()} if oriented else {})
     weights, gain = (EQ20_WEIGHTS, 1.0) if printed_eq20 else (WEIGHTS, GAIN)
     # The floor keeps a batch of background frames from weighing more than one with objects.
     scale = gain / mask.sum().clamp(min=8 * len(outputs))
-    return {name: terms[name] * weight * scale for name, weight in weights.items()}
+    return {name: term * weights[name] * scale for name, term in terms.items()}
 
 
 def fitting_anchors(boxes: Tensor, anchors: Tensor) -> Tensor:

@@ -1,13 +1,19 @@
-"""From every anchor's box (B, N, 4) and class scores (B, N, classes) to each image's detections, by per-class NMS."""
+"""From every anchor's box (B, N, 4 or 8) and class scores (B, N, classes) to detections, by per-class NMS."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusedet.boxes import Boxes, Size, clipped, has_area, parted, survivors
+from fusedet.boxes import Boxes, Size, clipped, enclosing, from_rows, has_area, is_oriented, parted, survivors
 
 FIRST_CANDIDATES = 2048
+FIRST_ORIENTED_CANDIDATES = 512  # each costs an intersection of polygons or two
+
+
+def shown(boxes: Tensor, size: Size) -> Tensor:
+    """Which boxes reach into the image, and not only its padding."""
+    return has_area(clipped(enclosing(boxes), size))
 
 
 def suppress(boxes: Tensor, scores: Tensor, size: Size, threshold: float, iou: float, limit: int) -> list[Boxes]:
@@ -17,8 +23,8 @@ def suppress(boxes: Tensor, scores: Tensor, size: Size, threshold: float, iou: f
     Until then, or until none is left over the threshold, ever more are taken.
     """
     classes, boxes = scores.shape[2], clipped(boxes, size)
-    scores = scores.masked_fill(~has_area(boxes)[..., None], -torch.inf).flatten(1)
-    taken = FIRST_CANDIDATES
+    scores = scores.masked_fill(~shown(boxes, size)[..., None], -torch.inf).flatten(1)
+    taken = FIRST_ORIENTED_CANDIDATES if is_oriented(boxes) else FIRST_CANDIDATES
     while True:
         best, flat = scores.topk(min(taken, scores.shape[1]))
         labels, candidates = flat % classes, boxes.take_along_dim((flat // classes)[..., None], dim=1)
@@ -31,7 +37,7 @@ def suppress(boxes: Tensor, scores: Tensor, size: Size, threshold: float, iou: f
         taken *= 4
     stays &= stays.cumsum(1) <= limit
     chosen = stays.nonzero(as_tuple=True)
-    found = {"boxes": candidates[chosen], "labels": labels[chosen], "scores": best[chosen]}
+    found = from_rows(candidates[chosen]) | {"labels": labels[chosen], "scores": best[chosen]}
     return parted(found, stays.sum(1).tolist())
 
 
