@@ -8,11 +8,13 @@ import typer
 from fusedet.commands._data_options import DataArgument, with_data_options
 from fusedet.nets.fusions import list_fusions
 from fusedet.nets.zoo import list_models
+from fusedet.training.recipes import DECAYS, OPTIMIZERS
 from fusedet.training.run import train
 
 _model = partial(typer.Option, rich_help_panel="Model", show_default=False)
 _ablation = partial(typer.Option, rich_help_panel="Ablations of the cmee fusion", show_default=False)
 _recipe = partial(typer.Option, rich_help_panel="Recipe")
+_augment = partial(typer.Option, rich_help_panel="Augmentation, by default the recipe's")
 _machine = partial(typer.Option, rich_help_panel="Machine")
 
 
@@ -24,14 +26,16 @@ def command(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run in the folder.")] = False,
     evaluate: Annotated[bool, typer.Option("--eval/--no-eval", help="Score the val split.")] = True,
     eval_every: Annotated[int | None, typer.Option(help="Epochs between scores. By default ten a run.")] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Log to OUT/tensorboard too.")] = False,
     model: Annotated[str | None, _model(help=f"{', '.join(list_models())}. By default cmee-n.")] = None,
+    boxes: Annotated[str | None, _model(help="horizontal (the default) or oriented.")] = None,
     size: Annotated[int | None, _model(help="The long side. By default 640, or for trimodal the frame's own.")] = None,
     fusion: Annotated[str | None, _model(help=f"{', '.join(list_fusions())}.")] = None,
     stages: Annotated[
         str | None, _model(help="Where to fuse, such as 3,4 or none; 1 to 4 are strides 4 to 32.")
     ] = None,
     modalities: Annotated[str | None, _model(help="Out of rgb,thermal,event. By default all the data's.")] = None,
-    streams: Annotated[int | None, _model(help="2, or 3 to give thermal and event a stream each.")] = None,
+    streams: Annotated[int | None, _model(help="2; 1 for early fusion; 3 for a stream a sensor.")] = None,
     width: Annotated[float | None, _model(help="A cmee model's width multiple; cmee-n's is 0.25.")] = None,
     heads: Annotated[int | None, _model(help="The fusions' attention heads.")] = None,
     kv_stride: Annotated[int | None, _model(help="Pool the fusions' keys and values, for large frames.")] = None,
@@ -47,14 +51,37 @@ def command(
     printed_eq19: Annotated[bool | None, _ablation(help="CMFFM's ReLUs as in the paper.")] = None,
     printed_eq20: Annotated[bool | None, _recipe(help="The CMEE-Det paper's loss weights.", show_default=False)] = None,
     letterbox: Annotated[bool | None, _model(help="Pad every frame to a square of --size.")] = None,
-    recipe: Annotated[str, _recipe(help="default, paper (the model's own), cmee-paper or trimodal-paper.")] = "default",
-    epochs: Annotated[int | None, _recipe(help="By default the recipe's, like the next three.")] = None,
+    recipe: Annotated[str, _recipe(help="default, paper, cmee-paper, trimodal-paper or a YAML file.")] = "default",
+    epochs: Annotated[int | None, _recipe(help="By default the recipe's, like those below.")] = None,
     batch: Annotated[int | None, _recipe(help="Images in a forward pass, over all processes together.")] = None,
     accumulate: Annotated[int | None, _recipe(help="Batches in an optimiser step.")] = None,
     lr: Annotated[float | None, _recipe(help="The peak learning rate.")] = None,
     max_steps: Annotated[int | None, _recipe(help="At most this many optimiser steps; the schedule is fitted.")] = None,
-    vertical_flips: Annotated[bool, _recipe("--vertical-flips", help="For frames that look straight down.")] = False,
+    optimizer: Annotated[str | None, _recipe(help=f"{', '.join(OPTIMIZERS)}. Set --lr to suit it.")] = None,
+    momentum: Annotated[float | None, _recipe(help="For AdamW, its first beta.")] = None,
+    weight_decay: Annotated[float | None, _recipe(help="Biases and norms have none.")] = None,
+    warmup_steps: Annotated[int | None, _recipe(help="Steps over which the rate rises.")] = None,
+    decay: Annotated[str | None, _recipe(help=f"How the rate falls: {', '.join(DECAYS)}.")] = None,
+    lr_batch: Annotated[int | None, _recipe(help="The rate is for this many images a step; 0 for any.")] = None,
+    adam_lr_ratio: Annotated[float | None, _recipe(help="With muon, AdamW's share of the rate.")] = None,
+    pretrained_lr_ratio: Annotated[float | None, _recipe(help="A pretrained backbone's share of the rate.")] = None,
+    ema: Annotated[float | None, _recipe(help="The decay of the weights' moving average; 0 for none.")] = None,
+    clip_norm: Annotated[float | None, _recipe(help="The gradient's greatest norm; 0 for no limit.")] = None,
+    rois: Annotated[int | None, _recipe(help="Proposals an image gives Faster R-CNN's box head.")] = None,
+    freeze: Annotated[str | None, _recipe(help="Parts to keep as they are, such as backbone.streams,neck.")] = None,
+    patience: Annotated[int | None, _recipe(help="Stop after this many epochs with no better val mAP.")] = None,
     seed: Annotated[int, _recipe(help="Decides the first weights, the order and the augmentation.")] = 0,
+    mosaic: Annotated[float | None, _augment(help="The chance that a sample is made of four crops.")] = None,
+    calm_share: Annotated[float | None, _augment(help="This last share of the run has no mosaic.")] = None,
+    scale: Annotated[str | None, _augment(help="The range of zooms, such as 0.6,1.6; none for whole frames.")] = None,
+    colour: Annotated[float | None, _augment(help="The largest change of RGB's brightness and saturation.")] = None,
+    flip: Annotated[float | None, _augment(help="The chance of a horizontal flip.")] = None,
+    vertical_flip: Annotated[float | None, _augment(help="The chance of a vertical one.")] = None,
+    vertical_flips: Annotated[bool, _augment("--vertical-flips", help="Short for --vertical-flip 0.5.")] = False,
+    rotate: Annotated[float | None, _augment(help="The chance that a frame is turned.")] = None,
+    max_angle: Annotated[float | None, _augment(help="By at most this many degrees, either way.")] = None,
+    hide_sensor: Annotated[float | None, _augment(help="The chance that one of a sample's sensors is black.")] = None,
+    rgb_shift: Annotated[float | None, _augment(help="RGB's largest shift, as a share of the long side.")] = None,
     device: Annotated[str | None, _machine(help="cpu, cuda, cuda:1, mps. By default a GPU if there is one.")] = None,
     backend: Annotated[str | None, _machine(help="The ops' backend: auto, triton or torch.")] = None,
     amp: Annotated[str, _machine(help="bf16, fp16, off, or auto: 16 bits on a GPU and off elsewhere.")] = "auto",
@@ -67,6 +94,6 @@ def command(
     """Train a detector. Under torchrun, it trains on all the processes."""
     flags = dict(locals())  # each has the name of an option of `train`
     try:
-        train(**flags)
+        train(**{name: value for name, value in flags.items() if value is not None})
     except FloatingPointError as error:
         sys.exit(f"fusedet: stopped, since {error}. What {out} holds is from before that; try a lower --lr")

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from fusedet.data.record import RECORD_NAME
 from fusedet.files import write_atomically
+from fusedet.nets.config import ModelConfig
 from fusedet.nets.weights import (
     FORMAT_VERSION,
     READABLE_VERSIONS,
@@ -19,14 +21,32 @@ from fusedet.nets.weights import (
     save_model,
     write_tensors,
 )
-from fusedet.nets.zoo import AS_PRINTED, upgrade_options
+from fusedet.nets.zoo import upgrade_options
+from fusedet.training.augment.draw import Augmentation
+from fusedet.training.recipes import Recipe
 from fusedet.training.reports import curves_png, log_csv
 from fusedet.training.state import Snapshot, TrainState
 
 PLAN_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME = "run.json", "checkpoint.safetensors", "log.csv", "curves.png"
-OUTPUT_NAMES = (WEIGHTS_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME, RECORD_NAME)
+BEST_NAME, TENSORBOARD_NAME = "best.safetensors", "tensorboard"
+OUTPUT_NAMES = (WEIGHTS_NAME, BEST_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME, RECORD_NAME)
+STATE_NAMES = {WEIGHTS_NAME, CHECKPOINT_NAME}
 EXPORT_NAME, SCORE_NAMES = "model.onnx", ("scores.json", "pr_curves.png")
 LOCK_WAIT_SECONDS = 15  # the loader workers of a killed run hold its lock for a few seconds more
+UNSTORED_ONCE = ("bgr", "thermal_range", "palette")  # options that some runs had, but left out of their plans
+
+
+def _flat(plan: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in plan.items() if name != "augmentation"} | plan.get("augmentation", {})
+
+
+def _completed(plan: dict[str, Any]) -> dict[str, Any]:
+    """Flat, with the options that its release lacked. Their fields' defaults are how that release behaved."""
+    known = (each for kind in (ModelConfig, Recipe, Augmentation) for each in fields(kind))
+    defaults = {each.name: each.default for each in known if each.default is not MISSING}
+    return json.loads(json.dumps({name: defaults[name] for name in defaults if name not in UNSTORED_ONCE})) | _flat(
+        plan
+    )
 
 
 class RunFolder:
@@ -52,15 +72,15 @@ class RunFolder:
             return None
         if PLAN_NAME not in found:
             raise FileExistsError(f"{self.path} holds a {found[0]} of no run; give --overwrite or another --out")
-        if {WEIGHTS_NAME, CHECKPOINT_NAME}.isdisjoint(found) and self._stored_plan()["result"] is None:
+        if STATE_NAMES.isdisjoint(found) and self._stored_plan()["result"] is None:
             return None  # it was stopped before it had anything to lose
         if not resume:
             raise FileExistsError(f"{self.path} holds a run already; give --resume, --overwrite or another --out")
-        stored = self._stored_plan()
+        stored, plan = self._stored_plan(), _flat(self.plan)
         changes = [
-            f"{key} was {value}, is now {self.plan.get(key)}"
-            for key, value in stored["plan"].items()
-            if self.plan.get(key) != value
+            f"{key} was {value}, is now {plan.get(key)}"
+            for key, value in _completed(stored["plan"]).items()
+            if plan.get(key) != value
         ]
         if changes:
             raise ValueError(
@@ -86,10 +106,10 @@ class RunFolder:
                 stored["plan"]["thermal_range"] = [0, 255]  # what any range meant for 8-bit files
         return stored
 
-    def defaults_begun_with(self) -> dict[str, Any]:
-        """Options whose defaults have changed between releases, as the run here has them, if there is one."""
-        plan = self._stored_plan()["plan"] if (self.path / PLAN_NAME).exists() else {}
-        return {name: plan[name] for name in AS_PRINTED if name in plan}
+    def plan_begun_with(self) -> dict[str, Any]:
+        """The options of the run here, if it has weights to carry on from. Some defaults change between releases."""
+        has_begun = (self.path / PLAN_NAME).exists() and any((self.path / name).exists() for name in STATE_NAMES)
+        return _completed(self._stored_plan()["plan"]) if has_begun else {}
 
     def read_checkpoint(self) -> Snapshot | None:
         path = self.path / CHECKPOINT_NAME
@@ -111,6 +131,8 @@ class RunFolder:
             self._forget_derived_files()
         for name in (*OUTPUT_NAMES, PLAN_NAME):
             (self.path / name).unlink(missing_ok=True)
+        for events in (self.path / TENSORBOARD_NAME).glob("events.out.tfevents.*"):
+            events.unlink()
         self._write_plan(result=None)
 
     def save(self, state: TrainState) -> None:
@@ -119,6 +141,9 @@ class RunFolder:
         save_model(state.average, self.path / WEIGHTS_NAME)
         if state.history:
             write_atomically(self.path / LOG_NAME, log_csv(state.history))
+
+    def save_best(self, state: TrainState) -> None:
+        save_model(state.average, self.path / BEST_NAME)
 
     def save_scores(self, state: TrainState) -> None:
         """The next checkpoint will hold them. A run that resumes before that scores its last epoch again."""

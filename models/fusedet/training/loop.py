@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from random import Random
 
 import numpy as np
@@ -21,7 +21,7 @@ CHECKPOINT_SECONDS = 600.0
 
 def fit(
     state: TrainState, step: CapturedStep, batches: Batches, on_read: Callable[[int, float], None]
-) -> Iterator[None]:
+) -> Generator[None, None, None]:
     """Train from `state.step` to the end, and pause whenever the state is to be saved: it is finite then.
 
     That is after each epoch, whose row is then the last of `state.history`, and within a long one by the clock.

@@ -72,7 +72,9 @@ class AdamW(Optimizer):
 
     def find_direction(self, rate: Tensor, taken: Tensor) -> None:
         steps = self.state["step"].add_(taken).clamp(min=1)
-        mean_share, square_share = (-torch.expm1(steps * math.log(beta)) for beta in (self.momentum, ADAM_BETA2))
+        mean_share, square_share = (
+            -torch.expm1(steps * math.log(beta or math.ulp(0))) for beta in (self.momentum, ADAM_BETA2)
+        )
         mean = self.state["exp_avg"].lerp_(self.grad, taken * (1 - self.momentum))
         square = self.state["exp_avg_sq"].lerp_(self.grad.square_(), taken * (1 - ADAM_BETA2))
         torch.div(mean, (square / square_share).sqrt_().add_(ADAM_EPS).mul_(mean_share), out=self.grad)

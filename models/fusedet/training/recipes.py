@@ -1,16 +1,20 @@
 """How to train: each paper's schedule, and our default for each detector."""
 
 from dataclasses import dataclass, replace
-from math import cos, pi
+from math import cos, inf, pi
 from typing import Any
 
 from fusedet.nets.zoo import family_of
 from fusedet.training.augment.draw import Augmentation
 
+OPTIMIZERS, DECAYS = ("muon", "adamw", "sgd"), ("cosine", "linear", "constant")
+TURNED_SHARE = 0.25  # of the frames, in the default recipe for oriented boxes
+LATER_DEFAULTS = ("hide_sensor", "rgb_shift", "rotate")  # a resumed run keeps these as it began with them
+
 
 @dataclass(frozen=True)
 class Recipe:
-    optimizer: str  # "sgd", or "muon" for weight matrices with AdamW for the rest
+    optimizer: str  # "muon" takes the weight matrices, and leaves the rest to AdamW
     lr: float
     weight_decay: float
     epochs: int
@@ -23,16 +27,26 @@ class Recipe:
     lr_batch: int | None = None  # `lr` is for this many images a step, and scales with their number
     adam_lr_ratio: float = 0.2  # AdamW's rate as a share of Muon's
     pretrained_lr_ratio: float = 1.0  # a pretrained backbone's rate as a share of the rest's
-    decay: str = "cosine"  # or "linear"
+    decay: str = "cosine"
     ema: float = 0.0  # the decay of the weights' moving average; 0 keeps the weights themselves
     clip_norm: float | None = None
     rois: int = 512  # proposals an image gives Faster R-CNN's box head
+    freeze: tuple[str, ...] = ()  # the names of the model's parts that stay as they are
+    patience: int | None = None  # stop after this many epochs with no better val mAP
 
     def __post_init__(self) -> None:
-        for name in ("lr", "epochs", "batch", "accumulate", "max_steps"):
-            value = getattr(self, name)
-            if value is not None and not 0 < value < float("inf"):
+        for name, valid in (("optimizer", OPTIMIZERS), ("decay", DECAYS)):
+            if getattr(self, name) not in valid:
+                raise ValueError(f"unknown {name} {getattr(self, name)!r}; choose from {', '.join(valid)}")
+        for name, value in vars(self).items():
+            if not isinstance(value, int | float):
+                continue
+            if name in ("lr", "epochs", "batch", "accumulate", "max_steps", "rois", "patience") and not 0 < value < inf:
                 raise ValueError(f"{name} must be above 0, got {value}")
+            if name in ("momentum", "ema") and not 0 <= value < 1:
+                raise ValueError(f"{name} must be 0 or more and below 1, got {value}")
+            if not 0 <= value < inf:
+                raise ValueError(f"{name} must be 0 or more, got {value}")
 
     @property
     def images_per_step(self) -> int:
@@ -45,8 +59,8 @@ class Recipe:
     def lr_factor(self, step: int, total_steps: int) -> float:
         """The share of the peak rate for a step counted from 0: a linear warm-up times the decay."""
         done = step / total_steps
-        decay = 1 - done if self.decay == "linear" else (1 + cos(pi * done)) / 2
-        return min(1.0, (step + 1) / self.warmup_steps) * decay
+        decay = {"cosine": (1 + cos(pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.decay]
+        return min(1.0, (step + 1) / max(self.warmup_steps, 1)) * decay
 
 
 _MOSAIC = Augmentation(mosaic=1.0, scale=(0.6, 1.6), colour=0.4, flip=0.5)
@@ -57,7 +71,7 @@ _CMEE_DEFAULT = Recipe(
     epochs=60,
     batch=8,
     warmup_steps=50,
-    augmentation=_MOSAIC,
+    augmentation=replace(_MOSAIC, hide_sensor=0.25, rgb_shift=0.025),
     pretrained_lr_ratio=0.2,
     decay="linear",
     ema=0.9995,
@@ -91,11 +105,13 @@ def model_options_of(name: str, model: str) -> dict[str, Any]:
     return {"printed_eq20": True, "letterbox": True} if follows_paper else {}
 
 
-def get_recipe(name: str, model: str, **changes: Any) -> Recipe:
-    """The named recipe for a model, with those `changes` that are not None."""
+def get_recipe(name: str, model: str, boxes: str = "horizontal") -> Recipe:
     family = family_of(model)
     recipes = {"default": _DEFAULTS[family], "paper": _PAPERS[family]}
     recipes |= {f"{paper}-paper": recipe for paper, recipe in _PAPERS.items()}
     if name not in recipes:
-        raise ValueError(f"unknown recipe {name!r}; choose from {', '.join(recipes)}")
-    return replace(recipes[name], **{key: value for key, value in changes.items() if value is not None})
+        raise ValueError(f"unknown recipe {name!r}; choose from {', '.join(recipes)}, or give a .yaml file")
+    recipe = recipes[name]
+    if name == "default" and boxes == "oriented":
+        return replace(recipe, augmentation=replace(recipe.augmentation, rotate=TURNED_SHARE))
+    return recipe

@@ -1,24 +1,25 @@
 """From what was asked for to a model that is ready to train, with every refusal before the first step."""
 
-import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from rich.console import Console
+from torch import Tensor
 
 import fusedops
-from fusedet.data import PairedDataset
 from fusedet.data.options import CAMERA_OPTIONS
 from fusedet.modalities import MODALITIES
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
 from fusedet.nets.fusions import options_unused_by
-from fusedet.nets.weights import read_weights
-from fusedet.nets.zoo import build_model, model_config
+from fusedet.nets.zoo import AS_PRINTED, build_model, model_config
+from fusedet.training.loggers import require_tensorboard
 from fusedet.training.recipes import Recipe, model_options_of
 from fusedet.training.settings import Settings
+from fusedet.training.splits import Split, fingerprint
 from fusedet.training.state import TrainState
 from fusedet.training.transfer import transfer
 from fusedops.runtime.hardware import why_kernels_cannot_run
@@ -38,22 +39,28 @@ def check_request(name: str | None, options: dict[str, Any], settings: Settings,
         weights.parent if weights.is_file() else None,
     ):
         raise ValueError(f"the weights to start from lie in {out}, which this run writes to; choose another --out")
-    if "classes" in options:
-        raise ValueError('the classes come from the data; choose among them with data_options={"classes": [...]}')
+    if settings.tensorboard:
+        require_tensorboard()
 
 
-def data_options_of(options: dict[str, Any], settings: Settings) -> dict[str, Any]:
+def data_options_of(options: dict[str, Any], earlier: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """Files are read as for the earlier weights, unless the run is told otherwise."""
-    camera = (read_weights(settings.weights)[1] if settings.weights else {}) | options
-    return {name: camera[name] for name in CAMERA_OPTIONS if name in camera} | settings.data_options
+    camera = earlier | options
+    kind = {"boxes": "oriented"} if (options.get("boxes") or earlier.get("boxes")) == "oriented" else {}
+    return {name: camera[name] for name in CAMERA_OPTIONS if name in camera} | kind | settings.data_options
 
 
 def choose_config(
-    name: str | None, options: dict[str, Any], data: PairedDataset, settings: Settings, begun: dict[str, Any]
+    name: str | None,
+    options: dict[str, Any],
+    data: Split,
+    settings: Settings,
+    earlier: dict[str, Any],
+    begun: dict[str, Any],
 ) -> ModelConfig:
     """An option that is not given comes from the run `begun`, the recipe, earlier weights, the data or the model."""
-    weights = settings.weights
-    earlier = read_weights(weights)[1] if weights else {}
+    weights, earlier = settings.weights, dict(earlier)
+    begun = {option: begun[option] for option in AS_PRINTED if option in begun}
     earlier_name = earlier.pop("name", None)
     if weights and name not in (None, earlier_name):
         raise ValueError(f"{weights} holds a {earlier_name}, so it cannot start a {name}")
@@ -72,20 +79,27 @@ def choose_config(
     return config
 
 
-def plan_of(config: ModelConfig, recipe: Recipe, settings: Settings, data: PairedDataset) -> dict[str, Any]:
+def plan_of(config: ModelConfig, recipe: Recipe, settings: Settings, data: Split) -> dict[str, Any]:
     """All that a resumed run must share with the run that it resumes."""
-    digest = hashlib.sha256(b"".join(ascii(frame.stem).encode() + frame.objects.tobytes() for frame in data.frames))
     start = {"seed": settings.seed, "pretrained": settings.pretrained, "from_weights": bool(settings.weights)}
-    return asdict(config) | asdict(recipe) | start | {"frames_and_boxes": digest.hexdigest()[:16]}
+    return asdict(config) | asdict(recipe) | start | {"frames_and_boxes": fingerprint(data)}
 
 
-def initial_state(
-    config: ModelConfig, recipe: Recipe, settings: Settings, device: torch.device, console: Console, resuming: bool
-) -> TrainState:
+def initial_model(config: ModelConfig, settings: Settings, resuming: bool) -> Detector:
     torch.manual_seed(settings.seed)
-    model = build_model(config, pretrained=settings.pretrained and not resuming)
-    if settings.weights and not resuming:
-        _start_from(model, Path(settings.weights), console)
+    return build_model(config, pretrained=settings.pretrained and not resuming)
+
+
+def start_from(
+    model: Detector, source: str | Path, tensors: Mapping[str, Tensor], classes: Sequence[str], console: Console
+) -> None:
+    fresh, total = transfer(model, tensors, classes), len(model.state_dict())
+    console.print(f"starting from {source}: {total - len(fresh)} of {total} tensors fit")
+    if new := [name for name in model.classes if name.casefold() not in map(str.casefold, classes)]:
+        console.print(f"new classes: {', '.join(new)}")
+
+
+def initial_state(model: Detector, recipe: Recipe, settings: Settings, device: torch.device) -> TrainState:
     model.sample_rois(recipe.rois)
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     state = TrainState(model, recipe, settings.amp_dtype(device), settings.pretrained)
@@ -94,19 +108,12 @@ def initial_state(
     return state
 
 
-def _start_from(model: Detector, weights: Path, console: Console) -> None:
-    tensors, earlier = read_weights(weights)
-    fresh = transfer(model, tensors, earlier["classes"])
-    total = len(model.state_dict())
-    console.print(f"starting from {weights}: {total - len(fresh)} of {total} tensors fit")
-    if new := [name for name in model.classes if name.casefold() not in map(str.casefold, earlier["classes"])]:
-        console.print(f"new classes: {', '.join(new)}")
-
-
 def describe(model: Detector) -> str:
     config, count = model.config, sum(weight.numel() for weight in model.parameters())
     fusion = f"{config.fusion} at stages {', '.join(map(str, config.stages))}" if model.fusions else "no fusion"
-    return f"{config.name} on {' + '.join(config.modalities)}, {fusion}, {count / 1e6:.2f} M parameters"
+    frozen = sum(weight.numel() for weight in model.parameters() if not weight.requires_grad)
+    sizes = f"{count / 1e6:.2f} M parameters" + (f" ({frozen / 1e6:.2f} M frozen)" if frozen else "")
+    return f"{config.name} on {' + '.join(config.modalities)}, {fusion}, {sizes}"
 
 
 def check_backend(device: torch.device, amp: torch.dtype | None) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusedet.nets.detector import Detector
+from fusedet.training.freezing import freeze
 from fusedet.training.optimizers import build_optimizers
 from fusedet.training.recipes import Recipe
 
@@ -20,6 +21,7 @@ class TrainState:
 
     def __init__(self, model: Detector, recipe: Recipe, amp: torch.dtype | None, pretrained: bool = False) -> None:
         self.model, self.recipe, self.amp = model.train(), recipe, amp
+        freeze(model, recipe.freeze)
         self.device = model.mean.device
         self.average = deepcopy(model).eval().requires_grad_(False)  # what is evaluated and shipped
         products = amp if amp == torch.bfloat16 else torch.float32

@@ -80,7 +80,8 @@ class Step:
 
     def _backward(self, *grads: Tensor) -> None:
         features, self._features = self._features, []
-        torch.autograd.backward(features, grads)
+        if pairs := [(x, grad) for x, grad in zip(features, grads) if x.requires_grad]:  # none, if all is frozen
+            torch.autograd.backward(*zip(*pairs))
         self._collect_gradients()
 
     def _backward_from_losses(self, features: list[Tensor], batch: Batch) -> Tensor:
@@ -99,6 +100,8 @@ class Step:
 
     def _collect_gradients(self) -> None:
         found = [(weight, total, weight.grad) for weight, total in self._grads if weight.grad is not None]
+        if not found:
+            return
         weights, totals, grads = zip(*found)
         torch._foreach_add_(totals, grads)
         for weight in weights:

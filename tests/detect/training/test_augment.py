@@ -1,15 +1,18 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import shapely
 import torch
 import torch.nn.functional as F
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms.v2.functional import adjust_saturation
 
 import fusedops
+from fusedet.boxes import areas
 from fusedet.data.feeding import Frames
 from fusedet.training.augment import warp as warping
 from fusedet.training.augment.draw import Augmentation, draw_tiles, place_boxes
@@ -17,6 +20,8 @@ from tests.harness import DEVICE, each_backend, launched, needs_kernels
 
 NO_OBJECTS = np.zeros((0, 5))
 EVERYTHING = Augmentation(mosaic=0.7, scale=(0.5, 2.0), colour=0.4, flip=0.5, vertical_flip=0.5)
+EVERYTHING = replace(EVERYTHING, rotate=0.5, hide_sensor=0.5, rgb_shift=0.1)
+SENSORS = ("rgb", "thermal", "event")
 
 
 def noise(height, width, channels, dtype=np.uint8, seed=0):
@@ -34,8 +39,8 @@ def warped(planes, tiles, canvas, backend, dtype=torch.float32, mean=0.0, std=1.
     return pixels.cpu()
 
 
-def tiles_for(sizes, canvas, how, seed=0, objects=None):
-    return draw_tiles(objects or [NO_OBJECTS] * len(sizes), sizes, canvas, how, np.random.default_rng(seed))
+def tiles_for(sizes, canvas, how, seed=0, objects=None, sensors=SENSORS):
+    return draw_tiles(objects or [NO_OBJECTS] * len(sizes), sizes, canvas, sensors, how, np.random.default_rng(seed))
 
 
 @pytest.mark.parametrize("mosaic", [0.0, 1.0])
@@ -56,6 +61,54 @@ def test_modalities_and_boxes_move_together(mosaic):
                 torch.testing.assert_close(torch.from_numpy(boxes[:1]), seen, atol=1, rtol=0)
                 places.add(tuple(boxes[0]))
     assert len(places) > 25
+
+
+@pytest.mark.parametrize("mosaic", [0.0, 1.0])
+def test_an_oriented_box_stays_on_its_object_at_any_angle(mosaic):
+    corners = np.array([[40.0, 20], [88, 40], [78, 64], [30, 44]])
+
+    def mask_of(outline, height, width):
+        return shapely.contains_xy(shapely.Polygon(outline), np.arange(width) + 0.5, np.arange(height)[:, None] + 0.5)
+
+    frames = [255 * mask_of(corners, 90, 120).astype(np.uint8)[..., None]] + [np.zeros((90, 120, 1), np.uint8)] * 3
+    objects = [np.append(corners / (120, 90), 1)[None]] + [np.zeros((0, 9))] * 3
+    how, quadrants = Augmentation(mosaic, scale=(0.7, 1.3), flip=0.5, rotate=1.0), set()
+    for seed in range(12):
+        tiles = tiles_for([(72, 96)] * 4, (96, 128), how, seed, objects, ["thermal"])
+        images = warped([{"thermal": frame} for frame in frames], tiles, (96, 128), "torch")
+        for seen, boxes, labels in zip(images[:, 0].numpy() > 0.5, *place_boxes(objects, tiles)):
+            assert boxes.shape == (64, 8)
+            if labels[0] == 1:
+                boxed = mask_of(boxes[0].reshape(4, 2), 96, 128)
+                assert (seen & boxed).sum() > 0.95 * seen.sum() and seen.sum() > 0.45 * areas(boxes[0])
+                quadrants.add(tuple(boxes[0, 2:4] > boxes[0, :2]))
+    assert len(quadrants) == 4
+
+
+@each_backend
+def test_a_hidden_sensor_is_black_and_rgb_moves_alone(backend):
+    planes, sensors = {"rgb": noise(8, 32, 3), "thermal": noise(8, 32, 1)}, SENSORS[:2]
+    tiles = tiles_for([(8, 32)] * 3, (8, 32), Augmentation(), sensors=sensors)
+    tiles.shown[0, :, 0] = tiles.shown[1, :, 1] = False
+    tiles.offsets[2, :, 0] = 3, -1
+    expected = torch.tensor(np.concatenate([*planes.values()], axis=2) / 255).permute(2, 0, 1).repeat(3, 1, 1, 1)
+    expected[0, :3] = expected[1, 3] = 0
+    expected[2, :3] = F.pad(expected[2, :3, 1:, :-3], (3, 0, 0, 1), mode="replicate")
+    found = warped([planes] * 3, tiles, (8, 32), backend, mean=0.5, std=0.25)
+    torch.testing.assert_close(found, (expected.float() - 0.5) / 0.25, atol=5e-5, rtol=0)
+
+
+def test_sensors_fail_one_at_a_time_and_change_no_other_draw():
+    how, sizes = replace(EVERYTHING, rotate=0.0, hide_sensor=0.25), [(30, 40)] * 16
+    tiles = tiles_for(sizes, (30, 40), how, sensors=SENSORS[:2])
+    assert (~tiles.shown[:, 0]).sum(axis=0).tolist() == [2, 2] and tiles.shown.any(axis=2).all()
+    assert 2 < abs(tiles.offsets[..., 0, :]).max() <= 4 and not tiles.offsets[..., 1, :].any()
+    assert not tiles.offsets[~tiles.shown[..., 1]].any()
+    for sensor in SENSORS:
+        alone = tiles_for(sizes, (30, 40), how, sensors=[sensor])
+        assert alone.shown.all() and not alone.offsets.any()
+    plain = tiles_for(sizes, (30, 40), replace(how, hide_sensor=0.0, rgb_shift=0.0))
+    np.testing.assert_equal(plain[:4], tiles[:4])
 
 
 def test_a_mosaic_shows_every_frame_of_the_step_equally_often():
@@ -104,7 +157,7 @@ def test_the_kernel_is_the_pytorch_form(modalities, dtype):
         }
 
     planes, canvas = [frame(40, 61, 1), frame(33, 20, 2)], (20, 40)
-    tiles = tiles_for([(26, 40), (40, 24)], canvas, EVERYTHING, seed=3)
+    tiles = tiles_for([(26, 40), (40, 24)], canvas, EVERYTHING, seed=3, sensors=modalities.split())
     assert (tiles.windows[:, 3, 2:] > tiles.windows[:, 3, :2]).any()
     expected = warped(planes, tiles, canvas, "torch", mean=0.4, std=0.3)
     found = warped(planes, tiles, canvas, "triton", dtype, mean=0.4, std=0.3)
@@ -122,6 +175,7 @@ def test_a_wrong_kernel_stops_a_run_with_the_remedy(monkeypatch):
 
 COMPILE = """
 import torch
+from fusedet.training.augment import table
 from fusedet.training.augment.kernel import warp_into
 from kernels_bench.audit import CORE_ARCHITECTURES, offline, sass
 
@@ -131,7 +185,8 @@ for card, depth, names in zip(CORE_ARCHITECTURES, (torch.uint16, torch.uint8, to
     planes = {name: torch.empty(16, 512, 640, c, dtype=kind) for name, (c, kind) in list(shapes.items())[:names]}
     out = torch.empty(16, 2 + names, 512, 640, dtype=torch.bfloat16, memory_format=torch.channels_last)
     with offline.recording(card) as launches:
-        warp_into(out, planes, torch.empty(16, 4, 15 + 4 * names), torch.empty(5), torch.empty(5))
+        tiles = torch.empty(16, 4, table.PLANES + table.PER_PLANE * names)
+        warp_into(out, planes, tiles, torch.empty(5), torch.empty(5))
     print(sass.read(offline.compile_for(card, launches[0])).spilled)
 """
 

@@ -22,12 +22,12 @@ CPU = torch.device("cpu")
 
 def batches_of(data, first_step=0, recipe="default", modalities=None, workers=0, **changes):
     model = fusedet.create_model("cmee-n", 2, size=64, width=1 / 64, modalities=modalities)
-    order = Order(len(data), get_recipe(recipe, "cmee-n", **changes), 0, Processes(CPU), first_step)
+    order = Order(len(data), replace(get_recipe(recipe, "cmee-n"), **changes), 0, Processes(CPU), first_step)
     return list(Batches(data, order, model, torch.float32, workers)), model
 
 
 def test_processes_share_each_epoch_between_them():
-    alone = Order(20, get_recipe("default", "cmee-n", batch=5, accumulate=2), 0, Processes(CPU))
+    alone = Order(20, replace(get_recipe("default", "cmee-n"), batch=5, accumulate=2), 0, Processes(CPU))
     steps, shares = list(alone), [list(replace(alone, processes=Processes(CPU, rank, 2))) for rank in (0, 1)]
     epochs = steps[0] + steps[1], steps[2] + steps[3]
     assert Counter(epochs[0]) == Counter(epochs[1]) == Counter(range(20)) and epochs[0] != epochs[1]
@@ -59,7 +59,7 @@ def test_without_augmentation_a_batch_is_what_the_model_makes_of_the_items(tmp_p
     Image.fromarray(counts).save(root / "infrared/train/frame_00000.png")
     frames = fusedet.open_dataset(root)
     [[found]], model = batches_of(frames, recipe="trimodal-paper", batch=3, epochs=1)
-    [indices] = Order(3, get_recipe("trimodal-paper", "cmee-n", batch=3, epochs=1), 0, Processes(CPU))
+    [indices] = Order(3, replace(get_recipe("trimodal-paper", "cmee-n"), batch=3, epochs=1), 0, Processes(CPU))
     expected = model.batch(*zip(*(frames[index] for index in indices))).with_slots(64)
     assert found.sizes == expected.sizes and torch.equal(found.mask, expected.mask)
     torch.testing.assert_close(found.pixels, expected.pixels, atol=2e-4, rtol=0)

@@ -1,5 +1,6 @@
 import csv
 import errno
+import json
 import os
 import shutil
 import signal
@@ -50,7 +51,7 @@ def fill_disk_at_write(patch, number):
 
 def test_a_killed_run_resumes_to_the_same_bits(finished, data, flags, tmp_path):
     arguments = ["train", str(data), "--out", str(tmp_path), "--resume", *flags]
-    killed = subprocess.run([sys.executable, "-c", KILLED_AT_WRITE, "8", *arguments])
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_WRITE, "9", *arguments])
     assert killed.returncode == -signal.SIGKILL and (tmp_path / ".checkpoint.safetensors.partial").exists()
     result = CliRunner().invoke(app, arguments)
     assert "resuming after step 2" in result.output
@@ -173,7 +174,11 @@ def test_a_stored_run_of_each_format_version_loads_and_resumes(version, tmp_path
     torch.testing.assert_close((boxes, scores), (expected["boxes"], expected["scores"]), rtol=1e-4, atol=1e-4)
 
     options = {"width": 1 / 64, "size": 32, "stages": "4", "epochs": 2, "batch": 2, "device": "cpu"}
+    with pytest.raises(ValueError, match="hide_sensor was 0.0, is now 0.25"):
+        fusedet.train(tmp_path / "data", tmp_path / "run", resume=True, hide_sensor=0.25, **options)
     assert fusedet.train(tmp_path / "data", tmp_path / "run", resume=True, **options)["step"] == 2
+    drawn = json.loads((tmp_path / "run/run.json").read_text())["plan"]["augmentation"]
+    assert drawn["hide_sensor"] == drawn["rgb_shift"] == 0
     assert (tmp_path / "run/log.csv").read_text().splitlines()[1].startswith("1,1,")
 
 

@@ -39,12 +39,16 @@ def test_flags_reach_the_model_and_max_steps_counts_optimiser_steps(data, flags,
         "--accumulate=2",
         "--max-steps=3",
         "--no-eval",
+        "--optimizer=sgd",
+        "--scale=none",
         "--classes=car",
     ]
     result = CliRunner().invoke(app, ["train", str(data), "--out", str(tmp_path / "[red]"), *flags, *options])
     assert result.exit_code == 0 and "[red]" in result.output
     config = fusedet.load_model(tmp_path / "[red]").config
     assert (config.stages, config.efem, config.classes) == ((3, 4), False, ("car",))
+    plan = json.loads((tmp_path / "[red]/run.json").read_text())["plan"]
+    assert (plan["optimizer"], plan["clip_norm"], plan["augmentation"]["scale"]) == ("sgd", 10, None)
     assert [row["step"] for row in log_of(tmp_path / "[red]")] == ["2", "3"]
     assert "mAP50" not in log_of(tmp_path / "[red]")[0]
 
@@ -64,6 +68,13 @@ def test_modalities_default_to_the_datas(tiny, tmp_path):
         ({"backend": "cuda"}, "choose from auto, triton, torch"),
         ({"amp": "fp8"}, "choose from auto, off, bf16, fp16"),
         ({"device": "abacus"}, "cannot use the device 'abacus'"),
+        ({"wieght_decay": 0}, "unknown option 'wieght_decay'; did you mean weight_decay"),
+        ({"warmup": 0}, "did you mean warmup_steps"),
+        ({"skip_bad": True}, "give it as data_options"),
+        ({"freeze": "body"}, "parts are backbone.streams, backbone.fusions, neck, head"),
+        ({"freeze": "*"}, "leaves nothing to train"),
+        ({"patience": 2, "evaluate": False}, "patience watches the val score"),
+        ({"classes": ["car"]}, "the classes come from the data"),
         ({"batch": 0}, "batch must be above 0"),
         ({"lr": math.nan}, "lr must be above 0"),
         ({"resume": True, "overwrite": True}, "not both"),

@@ -20,6 +20,7 @@ BLOCK_ROWS, BLOCK_COLUMNS, WARPS = 8, 32, 4
 
 FRAME, WINDOW, INVERSE, COLOUR = map(tl.constexpr, (table.FRAME, table.WINDOW, table.INVERSE, table.COLOUR))
 PLANES, PER_PLANE = tl.constexpr(table.PLANES), tl.constexpr(table.PER_PLANE)
+LENGTH, REACH, OFFSET, SHOWN = map(tl.constexpr, (table.LENGTH, table.REACH, table.OFFSET, table.SHOWN))
 RED, GREEN, BLUE = map(tl.constexpr, table.LUMA)
 
 
@@ -29,12 +30,18 @@ def _tent(index, centre, reach, length):
 
 
 @triton.jit
+def _unit(value):
+    return tl.minimum(tl.maximum(value, 0.0), 1.0)
+
+
+@triton.jit
 def _filtered(plane, fields, frame, u, v, inside, COLOURED: tl.constexpr):
     """Three channels in [0, 1], of which a plane that isn't `COLOURED` fills the first."""
     pixels, rows, columns, full_scale = plane
     STEP: tl.constexpr = 3 if COLOURED else 1
-    width, height, reach_x, reach_y = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
-    x, y = u * width, v * height
+    width, height = tl.load(fields + LENGTH), tl.load(fields + LENGTH + 1)
+    reach_x, reach_y = tl.load(fields + REACH), tl.load(fields + REACH + 1)
+    x, y = _unit(u + tl.load(fields + OFFSET)) * width, _unit(v + tl.load(fields + OFFSET + 1)) * height
     left, top = tl.maximum(tl.floor(x - reach_x + 0.5), 0.0), tl.maximum(tl.floor(y - reach_y + 0.5), 0.0)
     pixels += frame.to(tl.int64) * rows * columns * STEP
     corner = (top.to(tl.int32) * columns + left.to(tl.int32)) * STEP
@@ -49,14 +56,13 @@ def _filtered(plane, fields, frame, u, v, inside, COLOURED: tl.constexpr):
             if COLOURED:
                 second += weight * tl.load(tap + 1, weight > 0, other=0).to(tl.float32)
                 third += weight * tl.load(tap + 2, weight > 0, other=0).to(tl.float32)
-    scale = 1 / (tl.maximum(weights, 1e-12) * full_scale)
+    scale = tl.load(fields + SHOWN) / (tl.maximum(weights, 1e-12) * full_scale)
     return first * scale, second * scale, third * scale
 
 
 @triton.jit
 def _recoloured(value, grey, saturation, gain):
-    saturated = tl.minimum(tl.maximum(grey + saturation * (value - grey), 0.0), 1.0)
-    return tl.minimum(tl.maximum(saturated * gain, 0.0), 1.0)
+    return _unit(_unit(grey + saturation * (value - grey)) * gain)
 
 
 @triton.jit(do_not_specialize=["height", "width"])

@@ -1,4 +1,4 @@
-"""From integer frames to the network's input: crop, zoom, mosaic, flips, colour and normalising."""
+"""From integer frames to the network's input: crop, zoom, mosaic, turns, colour, sensor faults and normalising."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,20 @@ from fusedet.data.feeding import Frames
 from fusedet.data.planes import white
 from fusedet.devices import upload
 from fusedet.training.augment.draw import Tiles
-from fusedet.training.augment.table import COLOUR, FRAME, INVERSE, LUMA, PER_PLANE, PLANES, WINDOW, tile_table
+from fusedet.training.augment.table import (
+    COLOUR,
+    FRAME,
+    INVERSE,
+    LENGTH,
+    LUMA,
+    OFFSET,
+    PER_PLANE,
+    PLANES,
+    REACH,
+    SHOWN,
+    WINDOW,
+    tile_table,
+)
 from fusedops.runtime.backend import runs_kernels
 from fusedops.selfcheck import REMEDY, TOLERANCES
 
@@ -75,7 +88,7 @@ class _Fields:
 
 
 def _sources(frames: Frames, table: np.ndarray) -> list[tuple[Tensor, int, int]]:
-    """Float planes, their place in the table and their longest reach. Neighbours of one size are filtered as one."""
+    """Float planes, their place in the table and their longest reach. Neighbours that are alike are filtered as one."""
     runs: list[tuple[int, list[Tensor]]] = []
     for index, plane in enumerate(frames.planes.values()):
         at = PLANES + index * PER_PLANE
@@ -83,7 +96,7 @@ def _sources(frames: Frames, table: np.ndarray) -> list[tuple[Tensor, int, int]]
             runs[-1][1].append(plane)
         else:
             runs.append((at, [plane]))
-    return [(_as_floats(planes), at, math.ceil(table[..., at + 2 : at + 4].max())) for at, planes in runs]
+    return [(_as_floats(planes), at, math.ceil(table[..., at + REACH : at + REACH + 2].max())) for at, planes in runs]
 
 
 def _as_floats(planes: Sequence[Tensor]) -> Tensor:
@@ -99,8 +112,10 @@ def _filtered(source: Tensor, at: int, reach: int, field: _Fields, u: Tensor, v:
     """The frames lie below each other in one image, so that one call serves all four tiles."""
     _, count, rows, columns = source.shape
     atlas = source.flatten(1, 2).expand(len(u), -1, -1, -1)
-    across = _tap_pairs(u, field[at], field[at + 2], reach)
-    down = _tap_pairs(v, field[at + 1], field[at + 3], reach)
+    across, down = (
+        _tap_pairs((share + field[axis + OFFSET]).clamp_(0, 1), field[axis + LENGTH], field[axis + REACH], reach)
+        for axis, share in enumerate((u, v), at)
+    )
     top = field[FRAME] * rows
     xs, ys = [x * (2 / columns) - 1 for x, _ in across], [(y + top) * (2 / (count * rows)) - 1 for y, _ in down]
     total = u.new_zeros(len(u), len(source), *u.shape[1:])
@@ -109,7 +124,7 @@ def _filtered(source: Tensor, at: int, reach: int, field: _Fields, u: Tensor, v:
             grid = torch.view_as_real(torch.complex(x, y))  # interleaves several times as fast as `stack`
             samples = F.grid_sample(atlas, grid, align_corners=False)
             total.addcmul_(samples, (x_weight * y_weight)[:, None])
-    return total
+    return total.mul_(field[at + SHOWN][:, None])
 
 
 def _tap_pairs(share: Tensor, length: Tensor, reach: Tensor, pairs: int) -> list[tuple[Tensor, Tensor]]:
