@@ -32,7 +32,8 @@ def command(
     size: Annotated[int | None, _model(help="The long side. By default 640, or for trimodal the frame's own.")] = None,
     fusion: Annotated[str | None, _model(help=f"{', '.join(list_fusions())}.")] = None,
     stages: Annotated[
-        str | None, _model(help="Where to fuse, such as 3,4 or none; 1 to 4 are strides 4 to 32.")
+        str | None,
+        _model(help="Where to fuse, such as 3,4 or none; 1 to 4 are strides 4 to 32. With 1, cmee detects there too."),
     ] = None,
     modalities: Annotated[str | None, _model(help="Out of rgb,thermal,event. By default all the data's.")] = None,
     streams: Annotated[int | None, _model(help="2; 1 for early fusion; 3 for a stream a sensor.")] = None,

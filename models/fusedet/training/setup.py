@@ -26,6 +26,7 @@ from fusedops.runtime.hardware import why_kernels_cannot_run
 from fusedops.selfcheck import require_correct_kernels
 
 DEFAULT_MODEL = "cmee-n"
+SHARED_WITH_DATA = (*CAMERA_OPTIONS, "boxes")
 
 
 def check_request(name: str | None, options: dict[str, Any], settings: Settings, out: Path) -> None:
@@ -45,9 +46,8 @@ def check_request(name: str | None, options: dict[str, Any], settings: Settings,
 
 def data_options_of(options: dict[str, Any], earlier: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """Files are read as for the earlier weights, unless the run is told otherwise."""
-    camera = earlier | options
-    kind = {"boxes": "oriented"} if (options.get("boxes") or earlier.get("boxes")) == "oriented" else {}
-    return {name: camera[name] for name in CAMERA_OPTIONS if name in camera} | kind | settings.data_options
+    chosen = earlier | {name: value for name, value in options.items() if value is not None or name != "boxes"}
+    return {name: chosen[name] for name in SHARED_WITH_DATA if name in chosen} | settings.data_options
 
 
 def choose_config(
@@ -69,7 +69,9 @@ def choose_config(
         earlier.pop("short_side", None)
     if "fusion" in given:
         earlier = {key: value for key, value in earlier.items() if key not in options_unused_by(given["fusion"])}
-    given |= {name: getattr(data.options, name) for name in CAMERA_OPTIONS}
+    if given.get("boxes", data.options.boxes) != data.options.boxes:
+        raise ValueError(f"boxes is {given['boxes']!r}, but the data is opened with {data.options.boxes} ones")
+    given |= {name: getattr(data.options, name) for name in SHARED_WITH_DATA}
     modalities = [each for each in earlier.get("modalities", data.modalities) if each in data.modalities]
     name = name or earlier_name or DEFAULT_MODEL
     values = earlier | {"modalities": modalities} | model_options_of(settings.recipe, name) | begun | given

@@ -53,6 +53,17 @@ def test_flags_reach_the_model_and_max_steps_counts_optimiser_steps(data, flags,
     assert "mAP50" not in log_of(tmp_path / "[red]")[0]
 
 
+def test_an_oriented_run_turns_its_frames_and_hands_its_boxes_on(data, flags, tmp_path):
+    options = ["--boxes=oriented", "--streams=1", "--max-steps=1"]
+    assert CliRunner().invoke(app, ["train", str(data), "--out", str(tmp_path / "a"), *flags, *options]).exit_code == 0
+    assert json.loads((tmp_path / "a/run.json").read_text())["plan"]["augmentation"]["rotate"] > 0
+    fusedet.train(data, tmp_path / "b", weights=tmp_path / "a", max_steps=1, evaluate=False, device="cpu")
+    config = fusedet.load_model(tmp_path / "b").config
+    assert (config.boxes, config.streams) == ("oriented", 1)
+    with pytest.raises(ValueError, match="opened with horizontal ones"):
+        fusedet.train(fusedet.open_dataset(data), tmp_path / "c", boxes="oriented", evaluate=False)
+
+
 def test_modalities_default_to_the_datas(tiny, tmp_path):
     data = synthetic.generate(tmp_path / "data", 4, 1, size=64, event=True)
     fusedet.train(data, tmp_path / "run", max_steps=1, **tiny)
