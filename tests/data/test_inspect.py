@@ -47,3 +47,10 @@ def test_one_sensors_sheet(tmp_path):
     result = inspect(pairs(tmp_path, "a", visible=None), "--out", tmp_path / "sheet.png")
     assert "modalities: thermal\n" in result.output
     assert Image.open(tmp_path / "sheet.png").getpixel((310, 250)) == (200, 200, 200)
+
+
+def test_oriented_boxes_are_announced_and_drawn(tmp_path):
+    pairs(tmp_path, "a", visible=None, content="0 0.5 0.25 0.75 0.5 0.5 0.75 0.25 0.5")
+    assert "boxes: oriented (1 of 1 are turned)" in inspect(tmp_path, "--out", tmp_path / "sheet.png").output
+    sheet = Image.open(tmp_path / "sheet.png")
+    assert sheet.getpixel((120, 160)) != sheet.getpixel((80, 180)) == (200, 200, 200)  # turned, not enclosing

@@ -13,8 +13,11 @@ import torch
 from torchvision.ops import batched_nms, clip_boxes_to_image
 
 from fusedet import create_model, load_model, open_dataset
+from fusedet.boxes import enclosing, iou
 from fusedet.export.onnx_file import export_onnx
 from fusedet.nets import cmee
+from fusedet.nets.heads.oriented_nms import iou_with
+from tests.detect.nets.test_boxes import rectangles
 
 
 def open_session(path):
@@ -89,6 +92,37 @@ def test_cmee_without_nms(fusedet, run, pairs, tmp_path):
     assert_same(run, image, metadata, boxes[kept], scores[kept], labels[kept], 120 / 90)
 
 
+def test_oriented_boxes(fusedet, make_run, pairs, tmp_path):
+    model = load_model(make_run("cmee-n", size=90, width=1 / 16, boxes="oriented", fusion="add", stages=(1, 2, 3, 4)))
+    torch.manual_seed(0)
+    for predictor, turn in zip(model.head.predictors, model.head.turns):
+        predictor.weight.data.view(3, 7, -1)[:, 2:4] = 0  # boxes of the anchors' sizes, at any angle
+        torch.nn.init.normal_(turn.weight.data.view(3, 3, -1)[:, 1:], std=0.5)
+    model.score_threshold, model.nms_iou, model.max_detections = 0.3, 0.05, 30
+    images = torch.stack([open_dataset(pairs, "val")[index][0] for index in (0, 1)])
+    export_onnx(model, tmp_path / "model.onnx", (90, 60), batch=2)
+    session, metadata = open_session(tmp_path / "model.onnx")
+    assert metadata["boxes"] == "oriented"
+    assert [(port.name, port.shape) for port in session.get_outputs()][4:] == [("corners", [2, 30, 4, 2])]
+    outputs = session.run(None, {"images": images.numpy()})
+    for expected, boxes, _, labels, count, corners in zip(model(images), *outputs):
+        assert labels[:count].tolist() == expected["labels"].tolist() and count > 10
+        np.testing.assert_allclose(corners[:count], expected["corners"], atol=0.02)
+        np.testing.assert_array_equal(boxes, enclosing(corners.reshape(-1, 8)))
+
+    export_onnx(model, tmp_path / "raw.onnx", (90, 60), nms=False)
+    boxes, _, corners = open_session(tmp_path / "raw.onnx")[0].run(None, {"images": images[:1].numpy()})
+    np.testing.assert_array_equal(boxes[0], enclosing(corners.reshape(-1, 8)))
+    assert np.abs(corners[0] - outputs[4][0, 0]).max(axis=(1, 2)).min() < 0.02
+
+
+def test_the_graphs_iou_is_exact_even_where_edges_coincide():
+    upright = [[x, y, x + 9, y, x + 9, y + 6, x, y + 6] for x in (0, 4, 9) for y in (0, 3, 6)]
+    rows = torch.tensor(np.concatenate([rectangles(40, spread=20), upright])).float()
+    found = torch.stack([iou_with(row.view(4, 2), rows.view(-1, 4, 2)) for row in rows])
+    torch.testing.assert_close(found, iou(rows, rows), atol=1e-5, rtol=0)
+
+
 def test_trimodal(fusedet, make_run, stacks, tmp_path):
     run = make_run("trimodal-b0", modalities=("rgb", "thermal", "event"))
     fusedet("export", run, "--out", tmp_path, "--frame", "90x60", "--max-detections", 10)
@@ -102,12 +136,13 @@ def test_trimodal(fusedet, make_run, stacks, tmp_path):
         fusedet("export", run)
 
 
-def test_a_frame_with_no_detection(make_run, tmp_path):
-    model = load_model(make_run("cmee-n", modalities=("thermal",), size=64))
+@pytest.mark.parametrize("boxes", ["horizontal", "oriented"])
+def test_a_frame_with_no_detection(make_run, tmp_path, boxes):
+    model = load_model(make_run("cmee-n", modalities=("thermal",), size=64, width=1 / 16, boxes=boxes))
     model.score_threshold = 1.0
     export_onnx(model, tmp_path / "model.onnx", (64, 32))
     outputs = open_session(tmp_path / "model.onnx")[0].run(None, {"images": np.zeros((1, 1, 32, 64), np.float32)})
-    assert [output.any() for output in outputs] == [False] * 4
+    assert len(outputs) >= 4 and not any(output.any() for output in outputs)
 
 
 @pytest.mark.parametrize("fault", ["network", "nms"])

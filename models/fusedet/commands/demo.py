@@ -9,7 +9,7 @@ from fusedet.data import open_dataset, synthetic
 from fusedet.evaluation import evaluate
 from fusedet.files import check_unused, chosen_or_unused
 from fusedet.nets.weights import load_model
-from fusedet.nets.zoo import family_of
+from fusedet.nets.zoo import family_of, model_config
 from fusedet.prediction import drawing
 from fusedet.prediction.inference import detect, detecting
 from fusedet.training import parity
@@ -23,6 +23,7 @@ FRAMES_SHOWN = 8
 
 def command(
     model: Annotated[str, typer.Option(help="The detector. A trimodal one also gets an event channel.")] = "cmee-n",
+    boxes: Annotated[str, typer.Option(help="horizontal, or oriented for objects at any angle.")] = "horizontal",
     out: Annotated[Path | None, typer.Option(help="Where to write. By default a new folder under runs/.")] = None,
     epochs: Annotated[int | None, typer.Option(help="By default, enough to learn the set.")] = None,
     seed: Annotated[int, typer.Option(help="Decides the frames and the training.")] = 0,
@@ -30,23 +31,26 @@ def command(
 ) -> None:
     """Generate a small day-and-night set, train on it, draw the detections, and check the kernels."""
     family = family_of(model)
+    model_config(model, classes=synthetic.CLASSES, boxes=boxes)  # refuses before anything is written
     with chosen_or_unused(out, Path("runs/demo")) as out:
         check_unused(out, overwrite)
         out.mkdir(parents=True, exist_ok=True)
-    data = synthetic.generate(out / "data", size=SIZE, event=family == "trimodal", seed=seed)
+    data = synthetic.generate(
+        out / "data", size=SIZE, event=family == "trimodal", oriented=boxes == "oriented", seed=seed
+    )
     print(f"generated {data}: RGB is dark at night, and by day thermal misses about half of the objects")
 
     schedule = SCHEDULES[family] | ({} if epochs is None else {"epochs": epochs})
-    result = train(data, out, model, size=SIZE, seed=seed, overwrite=overwrite, **schedule)
+    result = train(data, out, model, size=SIZE, boxes=boxes, seed=seed, overwrite=overwrite, **schedule)
     print(f"held-out mAP50 {result['mAP50']:.3f}, mAP {result['mAP']:.3f}")
 
-    detector, val = load_model(out), open_dataset(data, "val")
+    detector, val = load_model(out), open_dataset(data, "val", boxes=boxes)
     for sensor in detector.modalities:
         print(f"  with {sensor} blanked: mAP50 {evaluate(detector, val, blank=sensor).map50:.3f}")
     images = [val[index][0] for index in range(0, len(val), len(val) // FRAMES_SHOWN)]
     with detecting(detector, score_threshold=0.4):
         found = detect(detector, images)
-    pictures = [drawing.side_by_side(image, boxes, detector.classes) for image, boxes in zip(images, found)]
+    pictures = [drawing.side_by_side(image, own, detector.classes) for image, own in zip(images, found)]
     drawing.save_picture(drawing.sheet(pictures), out / "detections.png")
     print(f"saved {out / 'detections.png'}")
     _check_kernels(model)

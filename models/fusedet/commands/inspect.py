@@ -26,11 +26,12 @@ def command(
 ) -> None:
     """Show how a data set is read: its layout, counts and problems, and a sheet of pairs with their boxes."""
 
-    catalog = Catalog(data, DataOptions(**data_options))
+    catalog = Catalog(data, DataOptions(**{"boxes": "oriented"} | data_options))  # drawn as they were labelled
     sheet_file = claimed_file(out, Path("inspect.jpg"), (".jpg", ".jpeg", ".png"), overwrite)
     with sheet_file if pairs else nullcontext() as out:
         datasets, problems = report.index_all(catalog)
         report.print_summary(catalog, datasets)
+        problems += report.check_offset(datasets)
         report.print_problems(problems, every)
         if out and any(datasets):
             save_picture(report.sample_sheet(datasets, pairs), out)

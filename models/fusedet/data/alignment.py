@@ -32,7 +32,7 @@ def _read(path: Path) -> Any:
     text = re.sub(r"#.*", "", read_text(path, MAX_YAML_BYTES))
     if bracketed := re.search(r"\[.*\]", text, re.DOTALL):  # JSON, YAML or a printed array, perhaps under a key
         text = bracketed[0]
-    return numbers(re.findall(r'[^\s,;\[\]"]+', text), f"{path}: {_EXPECTED}")
+    return numbers([field for field in re.findall(r'[^\s,;\[\]"]+', text) if field != "-"], f"{path}: {_EXPECTED}")
 
 
 def homography_of(given: Any) -> Homography | None:

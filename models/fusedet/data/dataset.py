@@ -41,6 +41,8 @@ class Frame:
     """For each of `objects`, as KAIST grades it."""
     turned: int = 0
     """How many of `objects` their file gives as oriented boxes that aren't upright."""
+    misplaced: bool = False
+    """The boxes were drawn on a thermal frame that isn't registered to the RGB one, so they miss the objects there."""
 
     @property
     def modalities(self) -> tuple[str, ...]:
@@ -97,6 +99,11 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
     def stems(self) -> list[str]:
         return [frame.stem for frame in self.frames]
 
+    @property
+    def misplaced(self) -> bool:
+        """Whether boxes miss their objects in RGB, so that a model must not learn from RGB without thermal."""
+        return any(frame.misplaced for frame in self.frames)
+
     def subset(self, stems: Iterable[str]) -> "PairedDataset":
         wanted = set(stems)
         return replace(self, frames=[frame for frame in self.frames if frame.stem in wanted])
@@ -107,7 +114,12 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
         return from_rows(objects[:, :-1].contiguous()) | {"labels": objects[:, -1].long()}
 
     def planes(self, index: int, modalities: Sequence[str] = MODALITIES) -> Planes:
-        """An item's pixels as they are decoded."""
+        """An item's pixels as they are decoded, for a model to learn or be scored on its boxes."""
+        if self.frames[index].misplaced and "thermal" not in modalities:
+            raise ValueError(
+                f"{self.path}: the boxes are in the thermal frames' pixels, and miss the objects in RGB, so RGB alone "
+                "can't be trained on them. Keep thermal among --modalities, or register the sensors with --align"
+            )
         return read_planes(self.frames[index], self.options, modalities)
 
     def __len__(self) -> int:

@@ -78,7 +78,8 @@ def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
     borders = layout.borders.get(frame.size, 0), layout.borders.get(heat.size, 0)
     size = frame.size[0] - 2 * borders[0], frame.size[1] - 2 * borders[0]
 
-    on_thermal = entry.drawn_on == "thermal"
+    told = catalog.options.labels == "thermal" and align  # whose a shared label is matters only now
+    on_thermal = entry.drawn_on == "thermal" or not layout.registered or bool(told)
     drawn_size, border = (heat.size, borders[1]) if on_thermal else (frame.size, borders[0])
     declared = catalog.declared_size(entry)
     if declared and boxes and declared not in (frame.size, heat.size):
@@ -93,7 +94,10 @@ def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
         drawn = Drawn(border, span, own_size, on_edges(inside_borders(align, *borders)))
     else:
         drawn = Drawn(border, span, size)
-    frame = replace(frame, size=size, borders=borders, sensor=catalog.sensor)
+    other_view = _misshape(frame.size, heat.size) > _NOTICED_STRETCH and not catalog.options.stretch
+    if misplaced := on_thermal and not (align or catalog.sensor) and (other_view or not layout.registered):
+        problems.append(Problem("boxes in the thermal frame's pixels, which may miss the objects in RGB", entry.rgb))
+    frame = replace(frame, size=size, borders=borders, sensor=catalog.sensor, misplaced=misplaced)
     frame, left_out = place_objects(frame, boxes, drawn, catalog.class_map, catalog.options.boxes)
     return frame, problems + left_out
 

@@ -17,6 +17,7 @@ from fusedet.data.options import CAMERA_OPTIONS, DataOptions
 from fusedet.data.overlap import overlap
 from fusedet.data.problems import announce, log, some_of
 from fusedet.files import run_folder, write_atomically
+from fusedet.header import opened, weights_file
 
 RECORD_NAME = "data.json"
 _FORMAT_VERSION = 1
@@ -101,10 +102,9 @@ def warn_if_trained_on(run: Path, dataset: PairedDataset) -> None:
 
 def _is_converted(run: Path) -> bool:
     """Only `fusedet convert` makes a model with the authors' fusion and their scaling."""
-    from fusedet.nets.weights import read_weights  # which imports this module
-
-    with suppress(ValueError, OSError):  # whoever loads the weights reports them
-        config = read_weights(run)[1]
+    # Whoever loads the weights reports their faults.
+    with suppress(ValueError, OSError), opened(weights_file(run), "weights") as (_, header):
+        config = header.get("config", {})
         return config.get("fusion") == "cmx" and bool(config.get("short_side"))
     return False
 

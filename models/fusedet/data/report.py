@@ -12,6 +12,7 @@ from fusedet.console import Console
 from fusedet.data.catalog import Catalog
 from fusedet.data.dataset import PairedDataset
 from fusedet.data.index import index_split
+from fusedet.data.offset import estimate_offset
 from fusedet.data.opening import sides, training_split, validation_split
 from fusedet.data.overlap import overlap
 from fusedet.data.problems import FAULT, Problem, by_kind, some_of
@@ -56,6 +57,27 @@ def _validation(catalog: Catalog, datasets: Sequence[PairedDataset]) -> str:
     return f"no split for it, so training holds out {held} frames"
 
 
+def _kind_of_boxes(datasets: Sequence[PairedDataset]) -> str:
+    frames = [frame for dataset in datasets for frame in dataset.frames]
+    turned, boxes = sum(frame.turned for frame in frames), sum(len(frame.objects) for frame in frames)
+    kind = f"oriented ({turned:,} of {boxes:,} are turned); train with --boxes oriented" if turned else "horizontal"
+    return kind + ("; in the thermal frames' pixels" if any(frame.misplaced for frame in frames) else "")
+
+
+def check_offset(datasets: Sequence[PairedDataset]) -> list[Problem]:
+    """Print the offset between the sensors, if there are two. A large one is a problem."""
+    paired = [dataset for dataset in datasets if dataset and {"rgb", "thermal"} <= set(dataset.modalities)]
+    if not paired:
+        return []
+    if (offset := estimate_offset(paired)) is None:
+        print("sensor offset: unknown, since no one shift makes their edges agree")
+        return []
+    shift = f"x {round(offset.right, 1) + 0:+.1f}, y {round(offset.down, 1) + 0:+.1f} px from thermal to RGB"
+    print(f"sensor offset: about {shift}")
+    kind = "sets whose sensors are misaligned by a large offset; --align registers them"
+    return [Problem(kind, f"{paired[0].path}: {shift}")] if offset.large else []
+
+
 def print_summary(catalog: Catalog, datasets: Sequence[PairedDataset]) -> None:
     classes = catalog.class_map.classes
     sizes = Counter(frame.size for dataset in datasets for frame in dataset.frames)
@@ -69,6 +91,7 @@ def print_summary(catalog: Catalog, datasets: Sequence[PairedDataset]) -> None:
     if sizes:
         print(f"modalities: {', '.join(next(filter(None, datasets)).modalities)}")
         print(f"sizes: {some_of([f'{w}x{h} ({count:,})' for (w, h), count in sizes.most_common()], 9)}")
+        print(f"boxes: {_kind_of_boxes(datasets)}")
     print(f"validation: {_validation(catalog, datasets)}")
 
     columns = []

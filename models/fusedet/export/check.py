@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import onnxruntime
 import torch
 from torch import Tensor
-from torchvision.ops import box_iou
 
-from fusedet.boxes import Boxes
+from fusedet.boxes import Boxes, corners_of, iou, is_oriented, rows_of
 from fusedet.export.graph import DetectorGraph
 from fusedet.nets.detector import Detector
 
@@ -34,6 +33,14 @@ class Agreement:
         return self.tensor_error <= TENSOR_TOLERANCE and self.unexplained <= UNEXPLAINED_SHARE * 2 * self.detections
 
 
+def _apart(first: Tensor, second: Tensor) -> Tensor:
+    """The largest difference between boxes. At 45 degrees, rounding decides which corner comes first."""
+    if not is_oriented(first):
+        return (first - second).abs().amax(dim=-1)
+    turns = ((corners_of(first).roll(turn, -2) - corners_of(second)).abs().amax(dim=(-2, -1)) for turn in range(4))
+    return torch.stack(list(turns)).amin(dim=0)
+
+
 def _compare(ours: Boxes, theirs: Boxes, model: Detector) -> tuple[int, int]:
     """How many of our detections they have too, and how many of the rest no tie explains.
 
@@ -41,9 +48,10 @@ def _compare(ours: Boxes, theirs: Boxes, model: Detector) -> tuple[int, int]:
     """
     alike = ours["labels"][:, None] == theirs["labels"]
     lead = theirs["scores"] - ours["scores"][:, None]
-    apart = (ours["boxes"][:, None] - theirs["boxes"]).abs().amax(dim=2)
+    apart = _apart(rows_of(ours)[:, None], rows_of(theirs))
     identical = (alike & (lead.abs() <= SCORE_TOLERANCE) & (apart <= BOX_TOLERANCE)).any(dim=1)
-    overlapping = box_iou(ours["boxes"], theirs["boxes"]) > model.nms_iou - 1e-3
+    overlapping = torch.zeros_like(alike)
+    overlapping[~identical] = iou(rows_of(ours)[~identical], rows_of(theirs)) > model.nms_iou - 1e-3
     suppressed = (alike & overlapping & (lead >= -SCORE_TOLERANCE)).any(dim=1)
     cuts = torch.cat([theirs["scores"][-1:], torch.tensor([model.score_threshold])])
     at_the_cut = ((ours["scores"][:, None] - cuts).abs() <= SCORE_TOLERANCE).any(dim=1)
@@ -62,13 +70,16 @@ def compare_with_pytorch(onnx_bytes: bytes, graph: DetectorGraph, batches: Seque
         outputs = [torch.from_numpy(array) for array in session.run(None, {"images": batch.numpy()})]
         agreement.frames += len(batch)
         decoded = model.decode(pixels := graph.pixels(batch))
-        for actual, expected in zip(outputs[first_probe:], decoded, strict=True):
-            error = (actual - expected).abs().max() / expected.abs().max().clamp_min(1e-6)
+        corners_at = (0 if graph.nms else 2) if model.config.boxes == "oriented" else None
+        for place, (actual, expected) in enumerate(zip(outputs[first_probe:], graph.before_nms(decoded), strict=True)):
+            apart = _apart(actual.flatten(2), expected.flatten(2)) if place == corners_at else actual - expected
+            error = apart.abs().max() / expected.abs().max().clamp_min(1e-6)
             agreement.tensor_error = max(agreement.tensor_error, float(error.nan_to_num(torch.inf, torch.inf)))
         if graph.nms:
             references = model.detections(decoded, pixels, graph.shape[2:])
-            for reference, boxes, scores, labels, count in zip(references, *outputs[:first_probe]):
-                exported = {"boxes": boxes[:count], "scores": scores[:count], "labels": labels[:count]}
+            named = dict(zip(graph.output_names, outputs))
+            for index, (reference, count) in enumerate(zip(references, named.pop("count"))):
+                exported = {name: values[index, :count] for name, values in named.items()}
                 identical, missing = _compare(reference, exported, model)
                 agreement.detections += len(reference["scores"])
                 agreement.identical += identical

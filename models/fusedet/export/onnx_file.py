@@ -18,6 +18,7 @@ from fusedet.export.graph import DetectorGraph
 from fusedet.files import write_atomically
 from fusedet.modalities import CHANNEL_NAMES
 from fusedet.nets.detector import Detector, resize
+from fusedet.nets.folding import folded
 from fusedet.prediction.inference import detecting
 
 OPSET = 17  # the first with LayerNormalization, and the last that TensorRT 8.6 reads
@@ -37,6 +38,7 @@ def _metadata(graph: DetectorGraph, frame: tuple[int, int]) -> dict[str, str]:
         "contract_version": CONTRACT_VERSION,
         "model": model.config.name,
         "classes": model.classes,
+        "boxes": model.config.boxes,
         "channels": [CHANNEL_NAMES[channel] for channel in model.config.channels],
         "frame_size": {"width": frame[0], "height": frame[1]},
         "pad_value": [model.config.mean[channel] for channel in model.config.channels],
@@ -91,7 +93,7 @@ def export_onnx(
     size = model.config.scaled_size(frame[1], frame[0])
     with detecting(model):
         graph = DetectorGraph(model, (batch, len(model.config.channels), *size), nms)
-        proto = _trace(graph, opset)
+        proto = _trace(DetectorGraph(folded(model), graph.shape, nms), opset)  # checked against the model as it is
         batches = [_test_pattern(graph.shape, seed=1)]  # not the traced input, so that a baked-in branch shows
         batches += [resize(model.pick_channels(image), size).expand(graph.shape).contiguous() for image in samples]
         agreement = compare_with_pytorch(proto.SerializeToString(), graph, batches)

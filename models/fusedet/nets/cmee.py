@@ -17,6 +17,7 @@ from fusedet.nets.detector import Detector
 from fusedet.nets.heads.anchor_loss import anchor_loss
 from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, AnchorHead
 from fusedet.nets.heads.nms import suppress, suppress_for_onnx
+from fusedet.nets.heads.oriented_nms import suppress_oriented_for_onnx
 
 STAGES = (2, 3, 4)
 FINE_STAGES = (1, *STAGES)
@@ -58,5 +59,6 @@ class CMEEDetector(Detector):
         return self.head.decode(self.features(pixels))
 
     def detections(self, decoded: Sequence[Tensor], pixels: Tensor, size: Size) -> list[Boxes]:
-        nms = suppress_for_onnx if torch.jit.is_tracing() else suppress
+        for_onnx = suppress_oriented_for_onnx if self.config.boxes == "oriented" else suppress_for_onnx
+        nms = for_onnx if torch.jit.is_tracing() else suppress
         return nms(decoded[0], decoded[1], size, self.score_threshold, self.nms_iou, self.max_detections)

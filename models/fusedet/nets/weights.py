@@ -7,7 +7,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -15,12 +14,11 @@ from torch import Tensor
 from fusedet.data.options import CAMERA_OPTIONS
 from fusedet.data.record import load_data_record
 from fusedet.files import write_atomically
+from fusedet.header import FORMAT_VERSION, opened, weights_file
+from fusedet.header import READABLE_VERSIONS as READABLE_VERSIONS
+from fusedet.header import WEIGHTS_NAME as WEIGHTS_NAME
 from fusedet.nets.detector import Detector
 from fusedet.nets.zoo import build_model, model_config, upgrade_options
-
-WEIGHTS_NAME = "weights.safetensors"
-FORMAT_VERSION = 2
-READABLE_VERSIONS = range(1, FORMAT_VERSION + 1)
 
 
 def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
@@ -53,21 +51,9 @@ def write_tensors(path: Path, kind: str, tensors: Mapping[str, Tensor], header: 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Read what `write_tensors` stored, refusing other files, damaged ones and newer versions."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path}: no such {kind} file")
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["fusedet"])
-            found, version = header["kind"], header["format_version"]
-            # Copies, so that no tensor stays mapped to a file that training goes on to replace.
-            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        hint = "; `fusedet convert` imports the tri-modal authors' checkpoints" if path.suffix == ".pth" else ""
-        raise ValueError(f"{path} is damaged, or is not a fusedet {kind} file ({error}){hint}") from error
-    if version not in READABLE_VERSIONS:
-        raise ValueError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}: upgrade it")
-    if found != kind:
-        raise ValueError(f"{path} is a {found} file, not a {kind} file")
+    with opened(path, kind) as (file, header):
+        # Copies, so that no tensor stays mapped to a file that training goes on to replace.
+        tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
     checksum = header.pop("checksum", None)
     if damage := _damage(tensors, header, checksum):
         raise ValueError(f"{path} is damaged: {damage}")
@@ -82,7 +68,7 @@ def save_model(model: Detector, path: str | Path) -> None:
 def read_weights(path: str | Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Read the state dict and the stored config of a run folder or a weights file."""
     path = Path(path)
-    tensors, header = read_tensors(path / WEIGHTS_NAME if path.is_dir() else path, "weights")
+    tensors, header = read_tensors(weights_file(path), "weights")
     config = header.get("config", {})
     if header["format_version"] == 1:
         recorded = load_data_record(path).get("options", {})

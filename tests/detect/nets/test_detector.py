@@ -1,5 +1,9 @@
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torchvision.ops import batched_nms, complete_box_iou_loss
 
 import fusedet
@@ -142,3 +146,34 @@ def test_outputs_that_minimise_the_loss_decode_to_the_targets():
         order = found["labels"].argsort()
         assert torch.equal(found["labels"][order], target["labels"])
         torch.testing.assert_close(found["boxes"][order], target["boxes"], atol=0.5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "images",
+    [None, "frame.png", Path("frame.png"), np.zeros((1, 4, 32, 32)), [np.zeros((4, 32, 32))], [Image.new("L", (9, 9))]],
+)
+def test_what_is_not_a_tensor_gets_a_message(images):
+    with pytest.raises(ValueError, match=r"fusedet\.predict"):
+        fusedet.create_model("cmee-n", 1, width=1 / 64, fusion="add").eval()(images)
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [
+        ({"boxes": torch.zeros(1, 4)}, "a list with a dict for each image"),
+        ([{"boxes": [[0, 0, 9, 9]], "labels": [0]}], 'tensors "boxes" and "labels"'),
+        ([{"boxes": torch.zeros(1, 5), "labels": torch.tensor([0])}], r"must be \(1, 4\) for 1 labels"),
+    ],
+)
+def test_malformed_targets_get_a_message(targets, message):
+    with pytest.raises(ValueError, match=message):
+        fusedet.create_model("cmee-n", 1, width=1 / 64, fusion="add")(torch.zeros(1, 4, 32, 32), targets)
+
+
+@pytest.mark.parametrize(("name", "channels"), [("cmee-n", 4), ("trimodal-b0", 5)])
+def test_one_stream_takes_all_the_channels(name, channels):
+    with torch.device("meta"):
+        model = fusedet.create_model(name, 1, streams=1)
+    stem = next(layer for layer in model.modules() if isinstance(layer, torch.nn.Conv2d))
+    assert stem.in_channels == channels and not model.fusions
+    assert len(model.features(torch.empty(2, channels, 64, 64, device="meta"))) >= 3

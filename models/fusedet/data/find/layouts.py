@@ -58,6 +58,8 @@ class Layout:
     """One `.npy` file holds all the modalities."""
     drawn_on: str = "rgb"
     """The image whose pixels a label shared by both sensors is in."""
+    registered: bool = True
+    """If not, the sensors show different views, and the boxes are the thermal frame's whichever folder holds them."""
     classes: tuple[str, ...] = ()
     spellings: Mapping[str, str] = field(default_factory=dict)
     regions: Mapping[str, str] = field(default_factory=dict)
@@ -132,6 +134,7 @@ LAYOUTS = (
         images=("{sensor}/images/{split}",),
         labels=("{sensor}/labels/{split}",),
         sensors={"rgb": "vis1", "thermal": "ir1"},
+        registered=False,
         classes=("person", "car", "bicycle"),
     ),
     Layout(
