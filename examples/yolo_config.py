@@ -1,6 +1,6 @@
 """A two-stream YOLO-style model built from a config list, as the YOLO forks build theirs from YAML.
 
-To use the blocks in such a fork, import them in the file that holds its model parser, and add the two branches
+To use the blocks in such a fork, import them in the file that holds its model parser, and add the branches
 that are marked below to the parser's if-chain.
 """
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusedops.nn import CMFFM, CSSA, EFEM, GAFF, MAGE, MSFFM, BiTE, Sequential
+from fusedops.nn import CFT, CMFFM, CSSA, EFEM, GAFF, MAGE, MSFFM, BiTE, ICAFusion, Sequential
 
 # Each row is [from, module, arguments]. `from` is an earlier row, -1 for the previous one, or a list of rows.
 CONFIG: list[list[Any]] = [
@@ -18,18 +18,23 @@ CONFIG: list[list[Any]] = [
     [-1, "Down", [64, 4]],
     [-1, "Down", [128, 2]],
     [-1, "EFEM", []],
-    [-1, "MSFFM", [[1, 2, 4]]],  # 4: stride 8
+    [-1, "MSFFM", [[1, 2, 4], True]],  # 4: stride 8, with the shortcut
     ["image", "Channels", [3, 4]],  # 5: thermal
     [-1, "Down", [64, 4]],
     [-1, "Down", [128, 2]],
     [-1, "EFEM", []],
-    [-1, "MSFFM", [[1, 2, 4]]],  # 9: stride 8
+    [-1, "MSFFM", [[1, 2, 4], True]],  # 9: stride 8
     [[4, 9], "CMFFM", [2]],  # 10: fused, with 2 heads
     [4, "Down", [256, 2]],
     [9, "Down", [256, 2]],
-    [[11, 12], "MAGE", []],  # 13: a pair of maps, which the next block takes whole
-    [-1, "BiTE", []],  # 14: fused, stride 16
-    [[10, 14], "Head", [3]],
+    [[11, 12], "MAGE", []],  # 13: a pair of maps
+    [-1, "BiTE", []],  # 14: fused, stride 16. A block of two maps takes the pair whole
+    [13, "Pick", [0]],  # Any other layer needs one of them.
+    [-1, "Down", [512, 2]],
+    [13, "Pick", [1]],
+    [-1, "Down", [512, 2]],
+    [[16, 18], "ICAFusion", []],  # 19: fused, stride 32
+    [[10, 14, 19], "Head", [3]],
 ]
 
 
@@ -40,6 +45,17 @@ class Channels(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         return image[:, self.start : self.stop]
+
+
+class Pick(nn.Module):
+    """One map of the pair that MAGE or CFT gives."""
+
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+
+    def forward(self, pair: tuple[Tensor, Tensor]) -> Tensor:
+        return pair[self.index]
 
 
 class Down(Sequential):
@@ -60,20 +76,23 @@ class Head(nn.ModuleList):
         return [predict(x) for predict, x in zip(self, maps)]
 
 
-MODULES = {kind.__name__: kind for kind in (Channels, Down, Head, EFEM, MSFFM, CMFFM, MAGE, BiTE, CSSA, GAFF)}
+OF_TWO_MAPS = (CMFFM, MAGE, BiTE, CSSA, GAFF, CFT, ICAFusion)
+MODULES = {kind.__name__: kind for kind in (Channels, Down, Head, Pick, EFEM, MSFFM, *OF_TWO_MAPS)}
 
 
 def parse(config: list[list[Any]], width_multiple: float) -> nn.ModuleList:
     layers, widths = nn.ModuleList(), []
     for source, name, arguments in config:
         kind = MODULES[name]
-        # ---- Add these two branches. A block keeps the width of its input, which is its first argument.
+        # ---- Add these three branches. A block keeps the width of its input, which is its first argument.
         if kind in (EFEM, MSFFM):
             width = widths[source]
             arguments = [width, *arguments]
-        elif kind in (CMFFM, MAGE, BiTE, CSSA, GAFF):
+        elif kind in OF_TWO_MAPS:
             width = widths[source[0] if isinstance(source, list) else source]
             arguments = [width, *arguments]
+        elif kind is Pick:
+            width = widths[source]
         # ---- The rest stands for what the fork already has.
         elif kind is Down:
             width = 8 * math.ceil(arguments[0] * width_multiple / 8)

@@ -48,9 +48,9 @@ def test_retinanet_learns_from_both_streams_and_predicts(capsys):
 
 def test_the_yolo_config_builds_and_trains_every_block(capsys):
     model = run_example("yolo_config")["model"]
-    assert capsys.readouterr().out.splitlines() == ["stride 8: (2, 8, 12, 16)", "stride 16: (2, 8, 6, 8)"]
+    assert capsys.readouterr().out.splitlines() == [f"stride {s}: (2, 8, {96 // s}, {128 // s})" for s in (8, 16, 32)]
     assert untrained(model) == []
-    assert (model.layers[10].channels, model.layers[10].attention.heads) == (32, 2)
+    assert (model.layers[10].channels, model.layers[10].attention.heads) == (32, 2) and model.layers[4].shortcut
 
 
 @pytest.mark.parametrize("fusion", ["CMFFM", "BiTE", "CSSA", "GAFF"])
@@ -59,4 +59,4 @@ def test_the_parser_branch_takes_every_fusion_at_another_width(fusion):
     config = copy.deepcopy(example["CONFIG"])
     config[10] = [[4, 9], fusion, []]
     model = example["Model"](config, width_multiple=0.375)
-    assert (type(model.layers[10]).__name__, model.layers[10].channels, model.strides) == (fusion, 48, [8, 16])
+    assert (type(model.layers[10]).__name__, model.layers[10].channels, model.strides) == (fusion, 48, [8, 16, 32])

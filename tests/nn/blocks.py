@@ -22,8 +22,10 @@ BLOCKS = {
     "BiTE pooled": lambda: nn.BiTE(CHANNELS, 1, True, 4),
     "CSSA": lambda: nn.CSSA(CHANNELS),
     "GAFF": lambda: nn.GAFF(CHANNELS),
+    "CFT": lambda: nn.CFT(CHANNELS, 2, 1, 2),
+    "ICAFusion": lambda: nn.ICAFusion(CHANNELS, 2, 2),
 }
-WITH_KERNELS = [name for name in BLOCKS if name not in ("CSSA", "GAFF")]
+WITH_KERNELS = [name for name in BLOCKS if name not in ("CSSA", "GAFF", "CFT", "ICAFusion")]  # and with a plain form
 ONE_OF_EACH = ["EFEM", "MSFFM", "CMFFM", "MAGE", "BiTE gated"]
 
 each_block = pytest.mark.parametrize("name", BLOCKS)

@@ -43,6 +43,16 @@ def test_mage_finds_the_first_max_among_many_runs_of_pixels(layout):
         assert_all_close(step(block, maps), expected, 2e-5)
 
 
+@each_backend
+def test_msffms_shortcut_adds_the_input_and_no_weights(backend):
+    plain, maps = build("MSFFM", batch=1)
+    block = nn.MSFFM(CHANNELS, plain.dilations, shortcut=True).to(DEVICE)
+    block.load_state_dict(plain.state_dict())
+    with fusedops.use_backend(backend):
+        found = step(block, maps, lambda x: block(x).mul_(2))
+    assert_all_close(found, step(plain, maps, lambda x: 2 * (x + plain(x))), 1e-4)
+
+
 @each_block
 def test_list_inputs_and_an_empty_batch(name):
     block, maps = build(name)
@@ -79,6 +89,8 @@ def test_cssa_takes_low_scoring_channels_from_the_other_stream():
         (lambda: nn.BiTE(256, heads=1), "must be one of 2, 4"),
         (lambda: nn.CMFFM(16, attention="linear"), "attention must be one of 'tokens', 'context', got 'linear'"),
         (lambda: nn.CMFFM(2), r"reduction must be at most channels \(2\), got 4"),
+        (lambda: nn.CFT(12, heads=8), "must be one of 1, 2, 3, 4, 6, 12, got 8"),
+        (lambda: nn.ICAFusion(8, iterations=0), "iterations must be a positive integer"),
         (lambda: nn.MAGE(8, combine="max"), "combine must be one of"),
         (lambda: nn.EFEM(8, 8), "dense must be True or False, got 8"),
         (lambda: nn.MSFFM(8, (0,)), "dilations must be a positive integer"),

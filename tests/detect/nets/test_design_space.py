@@ -7,7 +7,7 @@ from fusedet.nets import fusions
 from fusedet.nets.fusions.cmee import CMEEFusion
 from fusedet.nets.zoo import model_config
 
-FUSIONS = ["cmee", "mage-bite", "mage", "bite", "cmx", "cssa", "gaff", "add"]
+FUSIONS = ["cmee", "mage-bite", "mage", "bite", "cmx", "cssa", "gaff", "add", "concat", "cft", "icafusion"]
 
 
 def small(name, **options):

@@ -38,6 +38,13 @@ def test_ablation(data, tmp_path, monkeypatch, capsys):
     assert float(rows[0][1]) < float(rows[1][1]) and all(0 <= float(row[3]) <= 100 for row in rows)
 
 
+def test_ablation_over_seeds(finished, data, monkeypatch, capsys):
+    monkeypatch.setattr(fusedet, "train", lambda *_, seed, **__: {"mAP": seed / 10, "mAP50": 0.5})
+    monkeypatch.setattr(fusedet, "load_model", lambda run, model=fusedet.load_model(finished): model)
+    run_example("ablation.py", monkeypatch, data, "fusion", "add", "--seeds", 1, 2, 3)
+    assert capsys.readouterr().out.endswith("| 20.00 ± 10.00 | 50.00 ± 0.00 |\n")
+
+
 def test_demo(tmp_path, monkeypatch):
     """One epoch of it. The kernels' own step is the costly part, and test_backends.py covers the kernels."""
     pytest.importorskip("triton")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.fusions.cmee import CMEE_OPTIONS, CMEEFusion
-from fusedops.nn import CMFFM, CSSA, GAFF, MAGE, BiTE
+from fusedops.nn import CFT, CMFFM, CSSA, GAFF, MAGE, BiTE, ICAFusion
 
 ENTRY_POINT_GROUP = "fusedet.fusions"
 _ATTENTION_OPTIONS = ("heads", "kv_stride")
@@ -33,9 +33,9 @@ class Project(nn.Conv2d):
 
 
 class RectifyAndMerge(nn.Module):
-    """MAGE rectifies the streams, which carry on from there; `merge` makes one map of them."""
+    """`rectify` changes the streams, which carry on from there; `merge` makes one map of them."""
 
-    def __init__(self, rectify: MAGE, merge: nn.Module) -> None:
+    def __init__(self, rectify: MAGE | CFT, merge: nn.Module) -> None:
         super().__init__()
         self.rectify = rectify
         self.merge = merge
@@ -58,11 +58,15 @@ _FUSIONS: dict[str, Callable[[int, int | None, ModelConfig], nn.Module]] = {
     "cssa": lambda width, heads, config: CSSA(width),
     "gaff": lambda width, heads, config: GAFF(width),
     "add": lambda width, heads, config: Add(),
+    "concat": lambda width, heads, config: Project(width),
+    "cft": lambda width, heads, config: RectifyAndMerge(CFT(width, heads), Add()),
+    "icafusion": lambda width, heads, config: ICAFusion(width, heads),
 }
 BUILT_IN = tuple(_FUSIONS)
 _OPTIONS: dict[str, tuple[str, ...]] = {
     "cmee": FUSION_OPTIONS,
     **dict.fromkeys(["mage-bite", "bite", "cmx"], _ATTENTION_OPTIONS),
+    **dict.fromkeys(["cft", "icafusion"], ("heads",)),
 }
 
 
