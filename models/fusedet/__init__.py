@@ -5,6 +5,7 @@ from fusedet.nets.detector import Detector
 from fusedet.nets.fusions import list_fusions, register_fusion
 from fusedet.nets.weights import load_model, save_model
 from fusedet.nets.zoo import create_model, list_models
+from fusedet.prediction.notebook import predict
 from fusedet.training.run import train
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "list_models",
     "load_model",
     "open_dataset",
+    "predict",
     "register_fusion",
     "save_model",
     "train",

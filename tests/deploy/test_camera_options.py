@@ -29,7 +29,7 @@ def copied(deep, tmp_path_factory):
 
 
 def test_copied_weights_read_files_as_in_training(fusedet, copied, deep, pairs, tmp_path):
-    assert load_model(copied).config.camera == CAMERA
+    assert load_model(copied).config.camera == CAMERA | {"align": None}
     fusedet("eval", copied, deep, "--out", tmp_path / "scores.json")
     options = json.loads((tmp_path / "scores.json").read_text())["data_options"]
     assert [options[name] for name in CAMERA] == [True, [7000, 9000], "iron"]
@@ -41,7 +41,7 @@ def test_copied_weights_read_files_as_in_training(fusedet, copied, deep, pairs, 
 
 def test_fine_tuning_keeps_what_it_is_not_told_to_change(copied, deep, tmp_path):
     train(deep, tmp_path, weights=copied, data_options={"bgr": False}, palette="jet", **TINY)
-    assert load_model(tmp_path).config.camera == {"bgr": False, "thermal_range": (7000, 9000), "palette": "jet"}
+    assert load_model(tmp_path).config.camera == CAMERA | {"bgr": False, "palette": "jet", "align": None}
     assert json.loads((tmp_path / "data.json").read_text())["options"]["thermal_range"] == [7000, 9000]
 
 

@@ -15,8 +15,11 @@ from PIL import Image
 from torchvision.ops import box_convert
 
 from fusedet import load_model, open_dataset
+from fusedet.boxes import cropped, from_rows, rows_of
 from fusedet.data import open_splits, save_data_record
+from fusedet.nets.folding import folded
 from fusedet.prediction import sources
+from fusedet.prediction.drawing import side_by_side
 from fusedet.prediction.heat_maps import fusion_heat_maps
 from fusedet.prediction.video import read_videos
 from tests.data.builders import noise, write
@@ -25,7 +28,7 @@ FEW = ("--max-detections", 5)
 
 
 def expected(run, image):
-    model = load_model(run)
+    model = folded(load_model(run))
     model.score_threshold, model.max_detections = 0.25, 5
     with torch.no_grad():
         return model([image])[0]
@@ -221,3 +224,23 @@ def test_two_commands_at_once_never_write_the_same_file(fusedet, run, pairs, tmp
             with pytest.raises(FileExistsError, match="another command is writing"):
                 fusedet(*arguments, "--overwrite")
     assert not list(tmp_path.rglob("*.lock"))
+
+
+@pytest.mark.parametrize("label_format", ["yolo", "dota"])
+def test_oriented_text_reads_back(fusedet, make_run, pairs, tmp_path, label_format):
+    run = make_run("cmee-n", size=64, width=1 / 16, boxes="oriented")
+    fusedet("predict", run, pairs, "--out", tmp_path, "--format", label_format, "--no-pictures", "--batch", 1, *FEW)
+    for sensor in ("visible", "infrared"):
+        shutil.copytree(pairs / sensor / "val", tmp_path / sensor)
+    image, target = open_dataset(tmp_path, "all", boxes="oriented")[1]
+    found = expected(run, image)
+    assert target["labels"].tolist() == found["labels"].tolist() != []
+    rows = rows_of(found).numpy()
+    rows = cropped(rows, np.tile((0, 0, 90, 60), (5, 1)))[0] if label_format == "yolo" else rows
+    np.testing.assert_allclose(rows_of(target), rows, atol=0.006)
+
+
+def test_an_oriented_box_is_drawn_along_its_sides():
+    diamond = from_rows(torch.tensor([[160.0, 60, 260, 160, 160, 260, 60, 160]])) | {"labels": torch.tensor([0])}
+    lit = np.asarray(side_by_side(torch.zeros(1, 320, 320), diamond, ["car"])).any(axis=2)
+    assert lit[210, 110] and lit[210, 210] and not lit[260, 60] and not lit[210, 260]

@@ -12,14 +12,16 @@ from rich.progress import Progress
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fusedet.boxes import Boxes, as_kind, rows_of
+from fusedet.boxes import Boxes, rows_of
 from fusedet.console import Console
 from fusedet.data.classes import class_key, index_by_key
 from fusedet.data.dataset import PairedDataset
 from fusedet.data.feeding import Feed, feed_in_groups, in_groups
 from fusedet.data.images import probe_stack, probe_thermal
+from fusedet.data.opening import reopened
 from fusedet.data.options import DataOptions
-from fusedet.evaluation.matching import Comparison, Found, Truth, kind_of
+from fusedet.evaluation.labels import truth_of
+from fusedet.evaluation.matching import Comparison, Found
 from fusedet.evaluation.scores import Scores, check_rules, score
 from fusedet.modalities import MODALITIES
 from fusedet.nets.detector import Detector
@@ -48,16 +50,6 @@ def require_boxes(dataset: PairedDataset, remedy: str = "") -> None:
     if not any(len(frame.objects) for frame in dataset.frames):
         classes = ", ".join(dataset.classes)
         raise ValueError(f"{dataset.path}: the frames to score have no box of the classes {classes}{remedy}")
-
-
-def truth_in(dataset: Any, index: int, target: Boxes) -> Truth:
-    """An item's target, with what a `PairedDataset` knows besides."""
-    boxes, labels = rows_of(target).numpy(), target["labels"].numpy()
-    if isinstance(dataset, PairedDataset):
-        crowds = dataset.frames[index].crowds
-        boxes = np.concatenate([boxes, as_kind(crowds[:, :-1], kind_of(boxes))])
-        labels = np.concatenate([labels, crowds[:, -1]])
-    return Truth.of(boxes, labels, crowd=np.arange(len(labels)) >= len(target["labels"]))
 
 
 def _found(detections: Boxes, data_labels: np.ndarray) -> Found:
@@ -139,7 +131,8 @@ class Scorer:
                 scenes = [scene.shifted(shift).feeding((), present, blank) for _, scene, _ in samples]
                 for (index, _, target), found in zip(samples, detect_in(model, scenes, tiling)):
                     with phase("scoring"):
-                        results[index] = Comparison.of(truth_in(dataset, index, target), _found(found, data_labels))
+                        truth = truth_of(target, dataset.frames[index] if isinstance(dataset, PairedDataset) else None)
+                        results[index] = Comparison.of(truth, _found(found, data_labels))
                 bar.advance(task, len(samples))
                 del samples, scenes  # or a large frame would stay while the next is decoded
         with phase("scoring"):
@@ -153,7 +146,11 @@ class Scorer:
 
 def _read_for(model: Detector, dataset: PairedDataset) -> PairedDataset:
     defaults, own = DataOptions(), dataset.options
-    options = replace(own, **{k: v for k, v in model.config.camera.items() if getattr(own, k) == getattr(defaults, k)})
+    trained = model.config.camera | {"boxes": model.config.boxes}
+    changes = {name: value for name, value in trained.items() if getattr(own, name) == getattr(defaults, name)}
+    options = replace(own, **changes)
+    if (options.align, options.boxes) != (own.align, own.boxes):  # these move the boxes
+        return reopened(dataset, **changes)
     for frame in dataset.frames if options != own else ():  # they were checked against other options
         if "thermal" in frame.modalities:
             (probe_stack if frame.thermal.lower().endswith(".npy") else probe_thermal)(frame.thermal, options)
@@ -167,7 +164,7 @@ def evaluate(
 
     `options` are `score_threshold`, `nms_iou`, `max_detections`, `progress`, and those that `fusedet eval` has
     as flags: `rules`, `blank`, `shift`, `tile` and `tile_overlap`.
-    Files are read with the model's camera options, where the data set has none of its own.
+    Files are read with the model's camera options and kind of boxes, where the data set has none of its own.
     The model's mode and thresholds and the random state are left as they were. Under torch.distributed every process
     must call this: each takes its share of the images, and all get the same scores.
     """

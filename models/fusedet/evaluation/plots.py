@@ -1,6 +1,7 @@
 """Scores as pictures."""
 
 import io
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -69,3 +70,16 @@ def save_miss_rates(path: Path, scores: Scores) -> None:
     if axes.lines:
         axes.legend()
     _save(figure, path)
+
+
+_PICTURES = {"pr_curves.png": save_pr_curves, "confusion.png": save_confusion, "miss_rate.png": save_miss_rates}
+SCORE_NAMES = ("scores.json", *_PICTURES)
+
+
+def output_paths(out: Path, rules: str) -> tuple[Path, dict[Path, Callable[[Path, Scores], None]]]:
+    """The JSON file in or at `out`, and each picture with what saves it."""
+    pictures = {name: save for name, save in _PICTURES.items() if save is not save_miss_rates or rules == "kaist"}
+    if out.suffix.lower() != ".json":
+        return out / SCORE_NAMES[0], {out / name: save for name, save in pictures.items()}
+    endings = {".png" if save is save_pr_curves else f"-{name}": save for name, save in pictures.items()}
+    return out, {out.with_name(out.stem + ending): save for ending, save in endings.items()}

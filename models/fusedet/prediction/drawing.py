@@ -10,6 +10,7 @@ from matplotlib import colormaps, font_manager
 from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.v2.functional import to_pil_image
 
+from fusedet.boxes import Boxes, corners_of, is_oriented, rows_of
 from fusedet.files import write_atomically
 from fusedet.modalities import CHANNELS, modalities_in
 
@@ -35,16 +36,21 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(font_manager.findfont("DejaVu Sans"), size)
 
 
-def _draw_boxes(panel: Image.Image, objects: Mapping[str, torch.Tensor], classes: Sequence[str], zoom: float) -> None:
+def _draw_boxes(panel: Image.Image, objects: Boxes, classes: Sequence[str], zoom: float) -> None:
     draw, font = ImageDraw.Draw(panel), _font(max(10, max(panel.size) // 60))
     scores = objects["scores"].tolist() if "scores" in objects else [None] * len(objects["labels"])
-    rows = list(zip((objects["boxes"] * zoom).tolist(), objects["labels"].tolist(), scores))
-    for box, label, score in reversed(rows):  # the best detection comes first, and is drawn on top
+    boxes, width = rows_of(objects) * zoom, max(1, max(panel.size) // 320)
+    rows = list(zip(corners_of(boxes).tolist(), objects["labels"].tolist(), scores))
+    for corners, label, score in reversed(rows):  # the best detection comes first, and is drawn on top
         colour = _COLOURS[label % len(_COLOURS)]
-        draw.rectangle(box, outline=colour, width=max(1, max(panel.size) // 320))
+        if is_oriented(boxes):
+            draw.line([*map(tuple, corners + corners[:2])], colour, width, joint="curve")
+        else:
+            draw.rectangle(corners[0] + corners[2], outline=colour, width=width)
+        x, y = min(corners, key=lambda corner: corner[::-1])  # the topmost
         text = classes[label] if score is None else f"{classes[label]} {score:.2f}"
         *_, text_width, text_height = draw.textbbox((0, 0), text, font)
-        corner = max(0, min(box[0], panel.width - text_width)), max(0, box[1] - text_height - 1)
+        corner = max(0, min(x, panel.width - text_width)), max(0, y - text_height - 1)
         draw.text(corner, text, colour, font, stroke_width=1, stroke_fill="black")
 
 
@@ -80,7 +86,7 @@ def caption(picture: Image.Image, text: str) -> Image.Image:
     return picture
 
 
-def side_by_side(image: torch.Tensor, objects: Mapping[str, torch.Tensor], classes: Sequence[str]) -> Image.Image:
+def side_by_side(image: torch.Tensor, objects: Boxes, classes: Sequence[str]) -> Image.Image:
     """RGB, thermal and any event panel in a row, each with the boxes of a target or of a model's output."""
     pictures = panels(image)
     for picture in pictures:

@@ -25,10 +25,12 @@ def fusion_heat_maps(model: Detector, image: Tensor) -> dict[str, Tensor]:
         return features
 
     with encoder.register_forward_hook(cut_graph), detecting(model, score_threshold=0.0), torch.enable_grad():
-        [found] = model([image.to(model.mean)])
+        pixels, [(height, width)] = model.prepare([model.pick_channels(image.to(model.mean))])
+        [found] = model.detections(
+            model.decode(pixels), pixels, (height, width)
+        )  # calling the model gives no gradients
         # Squared, so that a few confident detections outweigh the many doubtful ones.
         gradients = torch.autograd.grad(found["scores"].square().sum(), features, materialize_grads=True)
-    height, width = model.config.scaled_size(image.shape[1], image.shape[2])
     heat_maps = {}
     for stage, feature, gradient in zip(encoder.stages, features, gradients):
         stride = STAGE_STRIDES[int(stage)]

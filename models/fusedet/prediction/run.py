@@ -1,38 +1,27 @@
 """Running a detector over a source, and writing what it finds."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-import torch.nn.functional as F
 from PIL import Image
 from rich.progress import Progress
-from torch import Tensor
 
 from fusedet.boxes import Boxes
 from fusedet.console import Console
 from fusedet.devices import usable_cores
 from fusedet.files import claim
 from fusedet.nets.detector import Detector
-from fusedet.prediction.drawing import heat_map_sheet, save_picture, side_by_side
+from fusedet.nets.folding import folded
+from fusedet.prediction.drawing import heat_map_sheet, save_picture
 from fusedet.prediction.heat_maps import fusion_heat_maps
-from fusedet.prediction.inference import detect, detecting, device_of
+from fusedet.prediction.inference import detecting, device_of
+from fusedet.prediction.shots import Reading, Shot, Source, detect_in_shots
 from fusedet.prediction.signals import stopping_in_order
-from fusedet.prediction.sources import Shot, Source
+from fusedet.prediction.tiles import Tiling
 from fusedet.prediction.video import VideoWriter
 from fusedet.prediction.writers import label_writer
 from fusedet.stopwatch import phase
-
-
-def _without_border(shot: Shot) -> Tensor:
-    return F.pad(shot.image, [-shot.border] * 4) if shot.border else shot.image
-
-
-def _detect(model: Detector, shots: Sequence[Shot]) -> list[Boxes]:
-    """Detections in the pixels of the files, border and all."""
-    results = detect(model, [_without_border(shot) for shot in shots])
-    return [found | {"boxes": found["boxes"] + shot.border} for shot, found in zip(shots, results)]
 
 
 def predict(
@@ -43,6 +32,8 @@ def predict(
     label_format: str = "coco",
     pictures: bool = True,
     heat_maps: bool = False,
+    blank: str | None = None,
+    tiling: Tiling | None = None,
     overwrite: bool = False,
     batch: int = 8,
     workers: int | None = None,
@@ -51,12 +42,14 @@ def predict(
 
     If a video breaks off or the process is told to stop, what was found until then is still written.
     """
-    writer = label_writer(label_format, out, model.classes)
+    if heat_maps and tiling:
+        raise ValueError("heat maps are of whole frames, so --heat-maps doesn't go with --tile")
+    model, writer = folded(model), label_writer(label_format, out, model)
     folders = [out / name for name, wanted in (("pictures", pictures), ("heat_maps", heat_maps)) if wanted]
     videos = [out / "side_by_side.mp4"] if pictures and source.rate else []
 
     def draw(shot: Shot, found: Boxes) -> Image.Image:
-        picture = side_by_side(shot.image, found, model.classes)
+        picture = shot.picture(found, model.classes, tiled=tiling is not None)
         save_picture(picture, out / "pictures" / f"{shot.stem}.jpg")
         return picture
 
@@ -71,8 +64,9 @@ def predict(
         progress = stack.enter_context(Progress(console=console, transient=True, disable=not console.is_terminal))
         task = progress.add_task("predicting", total=source.length)
         stack.callback(shield)
-        for shots in source.shots(device_of(model), batch, workers):
-            results = _detect(model, shots)
+        for shots in source.shots(Reading(device_of(model), batch, workers, tiling is not None)):
+            shots = [shot.fed_to(model.modalities, blank) for shot in shots]
+            results = detect_in_shots(model, shots, tiling)
             with phase("saving"):
                 for shot, found in zip(shots, results):
                     writer.add(shot, found)
@@ -81,8 +75,9 @@ def predict(
                     if video:
                         video.add(picture)
                 for shot in shots if heat_maps else ():
-                    image = _without_border(shot)
+                    image = shot.scene.within(shot.border).image()
                     sheet = heat_map_sheet(image, fusion_heat_maps(model, image))
                     save_picture(sheet, out / "heat_maps" / f"{shot.stem}.jpg")
             progress.update(task, completed=frames)
+            del shots, shot  # or a large frame would stay while the next is decoded
     return frames, detections

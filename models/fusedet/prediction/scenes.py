@@ -59,20 +59,20 @@ class Scene(NamedTuple):
 
     def feeding(self, wanted: Sequence[str], present: Sequence[str], blank: str | None = None) -> "Scene":
         """For a model that reads `wanted`, from a frame that has `present`. A missing or `blank` sensor is black."""
-        if blank not in present and set(wanted) <= set(present):
-            return self
-        named = {*wanted, *present}
-        layout = channels_of(named if len(named) == 1 else MODALITIES[: max(map(MODALITIES.index, named)) + 1])
+        complete, last = set(wanted) <= set(present), max(map(MODALITIES.index, (*wanted, *present)))
 
         def cut(window: Window) -> Tensor:
             own = self.cut(window)
-            image = own.new_zeros(len(layout), *own.shape[1:])
-            for channel, pixels in zip(channels_of(present), own):
-                if blank is None or channel not in CHANNELS[blank]:
-                    image[layout.index(channel)] = pixels
+            if complete:
+                image = own.clone()
+            else:
+                image = own.new_zeros(CHANNELS[MODALITIES[last]].stop, *own.shape[1:])
+                image[channels_of(present)] = own
+            if blank is not None and blank in present:
+                image[CHANNELS[blank] if len(image) > 1 else 0] = 0
             return image
 
-        return Scene(self.size, cut)
+        return self if complete and blank not in present else Scene(self.size, cut)
 
     def shifted(self, pixels: int) -> "Scene":
         """With RGB moved this far right and down. Its edge is repeated into the gap."""

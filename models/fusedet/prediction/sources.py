@@ -1,95 +1,28 @@
 """What `fusedet predict` can be pointed at, as one stream of frames."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from fractions import Fraction
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from fusedet.data.dataset import Frame, read_planes
-from fusedet.data.feeding import Frames, feed_in_groups
+from fusedet.data.dataset import Frame
 from fusedet.data.files import IMAGE_EXTENSIONS, holds, split_name
-from fusedet.data.find.layouts import LAYOUTS
 from fusedet.data.find.pairing import Listing, files_in, paired, pairing_fault
 from fusedet.data.find.sensors import holds_both_sensors
 from fusedet.data.images import read_pixels
 from fusedet.data.index import probe_pair
 from fusedet.data.options import DataOptions
-from fusedet.data.planes import Planes
 from fusedet.data.problems import FAULT, Problem, announce, log
 from fusedet.data.record import inherit_options, load_data_record, open_as_trained
+from fusedet.prediction.arrays import registered
+from fusedet.prediction.scenes import require_sensors
+from fusedet.prediction.shots import Source, file_shots, video_shots
 from fusedet.prediction.video import VIDEO_EXTENSIONS, frame_rate, read_videos
-from fusedet.stopwatch import phase
 
 _STACKS = frozenset({".npy"})
-_BORDERS = {size: border for layout in LAYOUTS for size, border in layout.borders.items()}
-_WHITE = 0.97
-
-
-class Shot(NamedTuple):
-    stem: str
-    file_name: str
-    image: torch.Tensor
-    """As the file has it, with any blank border."""
-    border: int = 0
-
-
-@dataclass(frozen=True)
-class Source:
-    shots: Callable[[torch.device, int, int | None], Iterator[list[Shot]]]
-    """Given a device, the most frames in a batch and the number of workers."""
-    length: int | None = None
-    rate: Fraction | None = None
-    """Frames a second, for video."""
-
-
-def _blank_border(image: torch.Tensor) -> int:
-    """The width of the white frame around a DroneVehicle image, which its models never saw."""
-    border = _BORDERS.get((image.shape[2], image.shape[1]), 0)
-    if not border:
-        return 0
-    sides = image[:, :border], image[:, -border:], image[:, :, :border], image[:, :, -border:]
-    return border if all(side.mean() > _WHITE for side in sides) else 0
-
-
-def _whole_planes(frames: Sequence[Frame], options: DataOptions, index: int) -> Planes:
-    return read_planes(replace(frames[index], borders=(0, 0)), options)
-
-
-def _file_shots(
-    frames: Sequence[Frame], options: DataOptions, device: torch.device, batch: int, workers: int | None
-) -> Iterator[list[Shot]]:
-    sizes = {index: frame.size for index, frame in enumerate(frames)}
-    for decoded, group in zip(*feed_in_groups(partial(_whole_planes, frames, options), sizes, batch, device, workers)):
-        yield [
-            Shot(frame.stem, Path(frame.rgb).name, image, frame.borders[0] or _blank_border(image))
-            for frame, image in zip((frames[index] for index in group), decoded.images())
-        ]
-
-
-def _video_shots(
-    name: str, frames: Iterator[Planes], device: torch.device, batch: int, workers: int | None
-) -> Iterator[list[Shot]]:
-    """A video can only be decoded in order, so it has no use for workers."""
-    fault = None
-    for start in itertools.count(0, batch):
-        group: list[Planes] = []
-        try:
-            with phase("waiting"):
-                group.extend(itertools.islice(frames, batch))
-        except (ValueError, OSError) as error:  # the frames before the break still count
-            fault = error
-        if group:
-            images = enumerate(Frames.stack(group).map(lambda plane: plane.to(device)).images(), start)
-            yield [Shot(f"{index:06d}", f"{name}#{index}", image) for index, image in images]
-        if fault:
-            raise fault
-        if len(group) < batch:
-            return
+_SENSORS = ("rgb", "thermal")
+_WITHOUT = "; --blank {} predicts without it"
 
 
 def _is_grey(path: str, frame: Frame) -> bool:
@@ -102,34 +35,51 @@ def _warn_if_swapped(frame: Frame) -> None:
         log.warning("%s is grey and %s is in colour: is RGB given first, and thermal second?", frame.rgb, frame.thermal)
 
 
-def _checked(pairs: Iterable[tuple[str, str, str]], problems: list[Problem], options: DataOptions) -> Source:
+def _checked(
+    pairs: Iterable[tuple[str, str, str, str | None]], problems: list[Problem], options: DataOptions
+) -> list[Frame]:
+    """Each has a stem and two files, or one file twice and its sensor."""
     frames = []
-    for pair in pairs:
+    for stem, rgb, thermal, sensor in pairs:
         try:
-            frame, _, found = probe_pair(*pair, options)
+            frame, _, found = probe_pair(stem, rgb, thermal, options, sensor)
         except (ValueError, OSError) as fault:
             problems.append(Problem(FAULT, str(fault)))
         else:
-            frames.append(frame)
+            frames.append(replace(frame, sensor=sensor))
             problems += found
     announce(problems, skip_bad=options.skip_bad)
     if not frames:
         raise ValueError("no usable frame to predict on")
     _warn_if_swapped(frames[0])
-    return Source(partial(_file_shots, frames, options), len(frames))
+    return frames
 
 
-def _folders(rgb_folder: Path, thermal_folder: Path, extensions: frozenset[str], options: DataOptions) -> Source:
-    rgb, thermal = (Listing(files_in(folder), extensions) for folder in (rgb_folder, thermal_folder))
-    if not rgb_folder.samefile(thermal_folder):
+def _folders(
+    folders: Sequence[Path],
+    extensions: frozenset[str],
+    sensor: str | None,
+    unpaired: Sequence[str],
+    options: DataOptions,
+) -> list[Frame]:
+    """`sensor` is that of a lone folder. A file of one of the `unpaired` sensors needs no twin."""
+    rgb, thermal = (Listing(files_in(folder), extensions) for folder in folders)
+    if not folders[0].samefile(folders[1]):
         rgb, thermal = paired(rgb, thermal)
+    if unpaired and rgb.paths.keys().isdisjoint(thermal.paths):
+        raise ValueError(f"no image in {folders[0]} has a twin in {folders[1]}; they are paired by stem")
     problems = [Problem("not images, left out", stray) for stray in sorted({*rgb.strays, *thermal.strays})]
-    pairs = []
+    pairs: list[tuple[str, str, str, str | None]] = []
     for stem in sorted(rgb.paths.keys() | thermal.paths.keys()):
-        if fault := pairing_fault(stem, rgb, thermal):
-            problems.append(fault)
+        (own, files), *twin = (each for each in zip(_SENSORS, (rgb, thermal)) if stem in each[1].paths)
+        if not twin and own in unpaired and not files.ambiguity(stem):
+            problems.append(Problem(f"frames with no twin, predicted from {own} alone", files.paths[stem]))
+            pairs.append((stem, files.paths[stem], files.paths[stem], own))
+        elif fault := pairing_fault(stem, rgb, thermal):
+            hint = "" if twin or unpaired else "; --unpaired predicts from the one sensor"
+            problems.append(fault._replace(where=fault.where + hint))
         else:
-            pairs.append((stem, rgb.paths[stem], thermal.paths[stem]))
+            pairs.append((stem, rgb.paths[stem], thermal.paths[stem], sensor))
     return _checked(pairs, problems, options)
 
 
@@ -152,36 +102,75 @@ def _is_data_set(folder: Path) -> bool:
     return sum(child.is_dir() for child in folder.iterdir()) >= 2 or holds_both_sensors(folder)
 
 
+def _needed(modalities: Sequence[str], blank: str | None, sensor: str | None) -> list[str]:
+    """The sensors that the inputs must have: the model's, less those that were said to be missing."""
+    if blank is not None and blank not in modalities:
+        raise ValueError(f"can't blank {blank!r}; this model reads {', '.join(modalities)}")
+    if not (needed := [name for name in modalities if name != blank and sensor in (None, name)]):
+        raise ValueError(f"this model reads {', '.join(modalities)}, and would be left with no sensor")
+    return needed
+
+
+def _check_pair(first: Path, second: Path, kind: str, needed: Sequence[str]) -> None:
+    if empty := next((path for path in (first, second) if path.is_dir() and _kind(path) == "data set"), None):
+        raise ValueError(f"{empty} holds no images")
+    if _kind(second) != kind or ".npy" in kind or kind == "data set":
+        raise ValueError(f"give two images, two folders of images or two videos, not {first} and {second}")
+    if first.samefile(second) and len(needed) > 1:
+        raise ValueError(f"{first} was given as both the RGB and the thermal input")
+
+
+def _videos(first: Path, second: Path, sensor: str | None, options: DataOptions) -> Source:
+    rgb, thermal = None if sensor == "thermal" else first, None if sensor == "rgb" else second
+    frames = read_videos(rgb, thermal, options.thermal_range, options.palette)
+    frame_rate(second)  # refuses a broken file before anything is written
+    shots = partial(video_shots, first.name, (registered(planes, options, second) for planes in frames))
+    return Source(shots, rate=frame_rate(first))
+
+
 def open_source(
-    run: Path, first: Path, second: Path | None, modalities: Sequence[str], split: str, given: dict[str, Any]
+    run: Path,
+    first: Path,
+    second: Path | None,
+    modalities: Sequence[str],
+    split: str,
+    given: dict[str, Any],
+    *,
+    blank: str | None = None,
+    unpaired: bool = False,
 ) -> Source:
-    """Check the inputs of a model with these modalities. One sensor's files are enough for a model of one sensor."""
-    kind = _kind(first)
-    if "thermal" not in modalities:  # the RGB files stand in for the thermal ones
+    """Check the inputs of a model with these modalities. A sensor may be absent only where the user has said so."""
+    kind, needed = _kind(first), _needed(modalities, blank, given.get("sensor"))
+    if "thermal" not in needed:
         given = given | {"palette": "none", "thermal_range": None}
+    if unpaired and (second is None or kind != "folder of images"):
+        raise ValueError("--unpaired is for a folder of RGB images and one of thermal images")
     if second is None and (kind == "data set" or (kind == "folder of images" and _is_data_set(first))):
         dataset = open_as_trained(run, first, split, given, need_labels=False)
-        if missing := [name for name in modalities if name not in dataset.modalities]:
-            raise ValueError(f"this model reads {missing[0]}, and {first} has only {', '.join(dataset.modalities)}")
-        return Source(partial(_file_shots, dataset.frames, dataset.options), len(dataset))
+        require_sensors(needed, dataset.modalities, first, _WITHOUT if needed[1:] else "")
+        return Source(partial(file_shots, dataset.frames, dataset.options), len(dataset))
     if second is not None:
-        if empty := next((path for path in (first, second) if path.is_dir() and _kind(path) == "data set"), None):
-            raise ValueError(f"{empty} holds no images")
-        if _kind(second) != kind or ".npy" in kind or kind == "data set":
-            raise ValueError(f"give two images, two folders of images or two videos, not {first} and {second}")
-        if first.samefile(second) and len(modalities) > 1:
-            raise ValueError(f"{first} was given as both the RGB and the thermal input")
+        if "sensor" in given:
+            raise ValueError(f"--sensor names the sensor of a lone input, but {first} and {second} were given")
+        _check_pair(first, second, kind, needed)
     if ".npy" not in kind:
-        if "event" in modalities:
-            raise ValueError("this model reads an event channel, so it needs five-channel .npy frames")
-        if second is None and len(modalities) > 1:
-            raise ValueError(f"this model reads RGB and thermal: give the thermal {kind} after {first}")
-    second = second or first
-    options = inherit_options(load_data_record(run), given)
+        if "event" in needed:
+            without = _WITHOUT.format("event") if needed[1:] else ""
+            raise ValueError(f"this model reads an event channel, so it needs five-channel .npy frames{without}")
+        if second is None and len(needed) > 1:
+            raise ValueError(
+                f"this model reads RGB and thermal: give the thermal {kind} after {first}. To predict from this one "
+                "alone, say what it is: --sensor rgb or --sensor thermal"
+            )
+    sensor = needed[0] if ".npy" not in kind and first.samefile(second or first) else None
+    second, options = second or first, inherit_options(load_data_record(run), given)
     if kind == "video":
-        shots = partial(_video_shots, first.name, read_videos(first, second, options.thermal_range, options.palette))
-        frame_rate(second)  # refuses a broken file before anything is written
-        return Source(shots, rate=frame_rate(first))
+        return _videos(first, second, sensor, options)
     if first.is_dir():
-        return _folders(first, second, _STACKS if ".npy" in kind else IMAGE_EXTENSIONS, options)
-    return _checked([(split_name(first.name)[0], str(first), str(second))], [], options)
+        extensions = _STACKS if ".npy" in kind else IMAGE_EXTENSIONS
+        frames = _folders((first, second), extensions, sensor, needed if unpaired else (), options)
+    else:
+        frames = _checked([(split_name(first.name)[0], str(first), str(second), sensor)], [], options)
+    for frame in frames if ".npy" in kind else ():
+        require_sensors(needed, frame.modalities, frame.rgb, _WITHOUT)
+    return Source(partial(file_shots, frames, options), len(frames))

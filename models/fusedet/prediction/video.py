@@ -99,20 +99,23 @@ def _check_range(path: Path, bounds: Sequence[float] | None, palette: str) -> No
 
 
 def read_videos(
-    rgb: Path, thermal: Path, thermal_range: Sequence[float] | None = None, palette: str = "auto"
+    rgb: Path | None, thermal: Path | None, thermal_range: Sequence[float] | None = None, palette: str = "auto"
 ) -> Iterator[Planes]:
     """Each RGB frame with the thermal frame nearest in time: thermal cameras often run slower. Both start together.
 
-    A thermal video that the options don't fit is refused at once, before the first frame is asked for.
+    Either may be missing. A thermal video that the options don't fit is refused before the first frame is asked for.
     """
-    _check_range(thermal, thermal_range, palette)
-    return (
-        {
-            "rgb": _upright(np.array(colour.to_image()), colour),
-            "thermal": to_plane(_heat(heat, palette, thermal), thermal_range),
-        }
-        for colour, heat in _pairs(rgb, thermal)
-    )
+    paths = {sensor: path for sensor, path in (("rgb", rgb), ("thermal", thermal)) if path}
+
+    def plane(sensor: str, frame: av.VideoFrame) -> np.ndarray:
+        if sensor == "rgb":
+            return _upright(np.array(frame.to_image()), frame)
+        return to_plane(_heat(frame, palette, paths[sensor]), thermal_range)
+
+    if thermal:
+        _check_range(thermal, thermal_range, palette)
+    frames = _pairs(rgb, thermal) if rgb and thermal else ((frame,) for _, frame in _timed_frames(*paths.values()))
+    return ({sensor: plane(sensor, frame) for sensor, frame in zip(paths, each)} for each in frames)
 
 
 def _pairs(rgb: Path, thermal: Path) -> Iterator[tuple[av.VideoFrame, av.VideoFrame]]:

@@ -1,0 +1,92 @@
+"""What a detector costs: parameters, arithmetic, time and memory."""
+
+import copy
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.utils.benchmark import Timer
+from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
+
+from fusedet.boxes import Size
+from fusedet.nets.detector import Detector
+from fusedet.nets.folding import folded
+from fusedet.prediction.inference import detecting
+from fusedops import use_backend
+
+_CONF = 0.25  # as in prediction; NMS takes longer at evaluation's
+_CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+
+
+def _attention_flops(q: Sequence[int], k: Sequence[int], v: Sequence[int], *_: Any, **__: Any) -> int:
+    return sdpa_flop_count(q, k, v)
+
+
+def _noise(model: Detector, frame: Size, batch: int) -> torch.Tensor:
+    channels = model.config.channels[-1] + 1
+    return torch.rand(batch, channels, *frame, generator=torch.Generator().manual_seed(0)).to(model.mean)
+
+
+def count_parameters(model: Detector) -> dict[str, int]:
+    parts = {"all": [model], "fusion": model.fusions.values()}
+    return {name: sum(p.numel() for module in own for p in module.parameters()) for name, own in parts.items()}
+
+
+def count_flops(model: Detector, frame: Size) -> dict[str, int]:
+    """Two for each multiply-add of the convolutions, matrix products and attention in one frame.
+
+    The ops' PyTorch forms are counted, on the CPU, so the count is the same whatever runs the model. "fusion" and
+    "attention" are parts of "all", and overlap.
+    """
+    model, marks = copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False), []
+    # PyTorch's counter knows a GPU's attention only.
+    counter = FlopCounterMode(display=False, custom_mapping={_CPU_ATTENTION: _attention_flops})
+    with ExitStack() as stack:
+        for fusion in model.fusions.values():
+            for register in (fusion.register_forward_pre_hook, fusion.register_forward_hook):
+                register(lambda *_: marks.append(counter.get_total_flops()))
+        for context in (use_backend("torch"), detecting(model, score_threshold=_CONF), counter):
+            stack.enter_context(context)
+        model(_noise(model, frame, 1))
+    attention = counter.get_flop_counts()["Global"].get(_CPU_ATTENTION, 0)
+    return {"all": counter.get_total_flops(), "fusion": sum(marks[1::2]) - sum(marks[::2]), "attention": attention}
+
+
+def _milliseconds(call: Callable[[], Any], seconds: float) -> dict[str, float]:
+    """PyTorch's timer warms up, and waits for a GPU."""
+    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
+    timing = timer.adaptive_autorange(min_run_time=seconds, max_run_time=4 * seconds)
+    return {"median": timing.median * 1e3, "interquartile_range": timing.iqr * 1e3}
+
+
+def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
+    """The most that a call's tensors hold at once."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        call()
+        return torch.cuda.max_memory_allocated(device) - before
+    if device.type != "cpu":
+        return None
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces its start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    return max(itertools.accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
+
+
+def measure(model: Detector, frame: Size, batch: int, seconds: float) -> dict[str, Any]:
+    """The time and memory of one call on a batch of noise that is already on the model's device."""
+    model = folded(model)
+    images, device = _noise(model, frame, batch), model.mean.device
+    with detecting(model, score_threshold=_CONF), torch.cuda.device(device if device.type == "cuda" else -1):
+        pixels, _ = model.prepare([model.pick_channels(image) for image in images])
+        model(images)  # compiles the kernels
+        calls = {"network": lambda: model.decode(pixels), "whole_call": lambda: model(images)}
+        latency = {name: _milliseconds(call, seconds) for name, call in calls.items()}
+        peak = _peak_bytes(calls["whole_call"], device)
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return {"latency_ms": latency, "memory_bytes": {"weights": weights, "peak_of_a_call": peak}}

@@ -1,0 +1,104 @@
+"""The labelled boxes that detections are scored against, from a data set or from a COCO file alone."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusedet.boxes import Boxes, as_kind, rows_of
+from fusedet.data.catalog import Catalog
+from fusedet.data.classes import ClassMap, select
+from fusedet.data.coco import CocoFile
+from fusedet.data.dataset import Frame, PairedDataset
+from fusedet.data.files import read_text
+from fusedet.data.find.layouts import KAIST
+from fusedet.data.labels import Box
+from fusedet.evaluation.matching import Truth, kind_of
+
+
+class LabelledImage(NamedTuple):
+    truth: Truth
+    size: tuple[float, float] | None
+    """Width and height, if known."""
+    border: int = 0
+    """What was cropped from each side of the file."""
+
+
+class Labels(NamedTuple):
+    path: Path
+    classes: list[str]
+    images: dict[str, LabelledImage]
+    """By stem."""
+    image_ids: dict[Any, str]
+    category_ids: dict[Any, str]
+    """The stems and the names that a COCO file gives ids to. Other labels have none."""
+
+
+def truth_of(target: Boxes, frame: Frame | None = None) -> Truth:
+    """A target, with what its frame knows besides."""
+    boxes, labels = rows_of(target).numpy(), target["labels"].numpy()
+    if frame is None:
+        return Truth.of(boxes, labels)
+    count, crowds = len(labels), frame.crowds
+    # A subclass of the data set may give other targets.
+    flags = {"difficult": frame.difficult, "occlusion": frame.occlusion} if count == len(frame.difficult) else {}
+    return Truth.of(
+        np.concatenate([boxes, as_kind(crowds[:, :-1], kind_of(boxes))]),
+        np.concatenate([labels, crowds[:, -1]]),
+        crowd=np.arange(count + len(crowds)) >= count,
+        **{name: np.pad(values, (0, len(crowds))) for name, values in flags.items()},
+    )
+
+
+def rows_from(boxes: Sequence[Box], kind: str) -> np.ndarray:
+    rows = as_kind(np.array([box.bounds for box in boxes], float).reshape(-1, 4), kind)
+    for row, box in zip(rows, boxes if kind == "oriented" else ()):
+        row[:] = box.corners or row
+    return rows
+
+
+def _truth_of_boxes(boxes: Sequence[Box], class_map: ClassMap, kind: str) -> Truth:
+    kept, labels = [], []
+    for box in boxes:
+        if (label := class_map.index_of(box.name)) is None:
+            label, box = class_map.region_of(box.name), box._replace(crowd=True)
+        if label is not None:
+            kept.append(box)
+            labels.append(label)
+    types = {"crowd": bool, "difficult": bool, "occlusion": int}
+    flags = {name: np.array([getattr(box, name) for box in kept], dtype) for name, dtype in types.items()}
+    return Truth.of(rows_from(kept, kind), np.array(labels), **flags)
+
+
+def _image_ids(file: CocoFile) -> dict[Any, str]:
+    return dict(zip((image["id"] for image in json.loads(read_text(file.path))["images"]), file.annotations))
+
+
+def labels_of_set(dataset: PairedDataset) -> Labels:
+    images = {
+        frame.stem: LabelledImage(truth_of(dataset.target(index), frame), frame.size, frame.borders[0])
+        for index, frame in enumerate(dataset.frames)
+    }
+    catalog = Catalog(dataset.path, dataset.options)
+    entries, places = catalog.entries(dataset.split)[0], catalog.label_places(catalog.splits[dataset.split])[1]
+    if len(places) > 1 or not places[0].is_file():
+        return Labels(dataset.path, dataset.classes, images, {}, {})
+    file, stems = CocoFile(places[0]), {entry.label_stem: entry.stem for entry in entries}
+    ids = {number: stems.get(stem, stem) for number, stem in _image_ids(file).items()}
+    return Labels(dataset.path, dataset.classes, images, ids, file.names)
+
+
+def labels_of_file(path: Path, chosen: Sequence[str] | None, kind: str) -> Labels:
+    """Oriented only if `kind` says so and the file has corners."""
+    file = CocoFile(path)
+    classes = list(chosen or KAIST.classes) if file.kaist else select(chosen, list(file.names.values()), path)
+    class_map = ClassMap(classes, {}, str(path), regions=KAIST.regions if file.kaist else {})
+    boxes = {stem: file.read(stem) for stem in file.annotations}
+    kind = kind if any(box.corners for own in boxes.values() for box in own) else "horizontal"
+
+    images = {
+        stem: LabelledImage(_truth_of_boxes(own, class_map, kind), file.size(stem)) for stem, own in boxes.items()
+    }
+    return Labels(path, classes, images, _image_ids(file), file.names)
