@@ -3,12 +3,13 @@
 import copy
 import itertools
 import os
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.utils.benchmark import Timer
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from fusedet.boxes import Size
@@ -18,6 +19,7 @@ from fusedet.prediction.inference import detecting
 from fusedops import use_backend
 
 _CONF = 0.25  # as in prediction; NMS takes longer at evaluation's
+_WARM_UP_CALLS, _FEWEST_CALLS = 2, 5
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
@@ -55,11 +57,16 @@ def count_flops(model: Detector, frame: Size) -> dict[str, int]:
     return {"all": counter.get_total_flops(), "fusion": sum(marks[1::2]) - sum(marks[::2]), "attention": attention}
 
 
-def _milliseconds(call: Callable[[], Any], seconds: float) -> dict[str, float]:
-    """PyTorch's timer warms up, and waits for a GPU."""
-    timer = Timer("call()", globals={"call": call}, num_threads=torch.get_num_threads())
-    timing = timer.adaptive_autorange(min_run_time=seconds, max_run_time=4 * seconds)
-    return {"median": timing.median * 1e3, "interquartile_range": timing.iqr * 1e3}
+def _milliseconds(call: Callable[[], Any], device: torch.device, seconds: float) -> dict[str, float]:
+    """Each call is waited for, so this is a frame's delay. The first calls compile and warm up."""
+    times: list[float] = []
+    while len(times) < _WARM_UP_CALLS + _FEWEST_CALLS or sum(times[_WARM_UP_CALLS:]) < seconds:
+        started = time.perf_counter()
+        call()
+        torch.get_device_module(device).synchronize()
+        times.append(time.perf_counter() - started)
+    low, median, high = statistics.quantiles(times[_WARM_UP_CALLS:], method="inclusive")
+    return {"median": median * 1e3, "interquartile_range": (high - low) * 1e3}
 
 
 def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
@@ -84,9 +91,8 @@ def measure(model: Detector, frame: Size, batch: int, seconds: float) -> dict[st
     images, device = _noise(model, frame, batch), model.mean.device
     with detecting(model, score_threshold=_CONF), torch.cuda.device(device if device.type == "cuda" else -1):
         pixels, _ = model.prepare([model.pick_channels(image) for image in images])
-        model(images)  # compiles the kernels
         calls = {"network": lambda: model.decode(pixels), "whole_call": lambda: model(images)}
-        latency = {name: _milliseconds(call, seconds) for name, call in calls.items()}
+        latency = {name: _milliseconds(call, device, seconds) for name, call in calls.items()}
         peak = _peak_bytes(calls["whole_call"], device)
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     return {"latency_ms": latency, "memory_bytes": {"weights": weights, "peak_of_a_call": peak}}
