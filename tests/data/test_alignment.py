@@ -92,7 +92,11 @@ def test_boxes_drawn_on_thermal_move_with_it(dvtod, labels):
     assert not dataset.problems and dataset.planes(0, ["rgb"]).keys() == {"rgb"}
 
 
-def test_rgb_alone_does_not_get_misplaced_boxes(dvtod):
+@pytest.mark.parametrize("described", [False, True])
+def test_rgb_alone_does_not_get_misplaced_boxes(dvtod, described):
+    if described:
+        keys = (f"{s}_{m}: {f}/images/{s}" for s in ("train", "val") for m, f in (("rgb", "vis1"), ("ir", "ir1")))
+        write(dvtod / "data.yaml", "\n".join([*keys, "names: [person, car, bicycle]"]))
     dataset = open_dataset(dvtod)
     assert dataset.misplaced and dataset.planes(0, ["thermal"]).keys() == {"thermal"}
     with pytest.raises(ValueError, match=r"thermal frames' pixels.*--align"):

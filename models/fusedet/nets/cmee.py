@@ -15,7 +15,7 @@ from fusedet.nets.backbones.timm_stream import TimmStream
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
 from fusedet.nets.heads.anchor_loss import anchor_loss
-from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, AnchorHead
+from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, STRIDES, AnchorHead
 from fusedet.nets.heads.nms import suppress, suppress_for_onnx
 from fusedet.nets.heads.oriented_nms import suppress_oriented_for_onnx
 
@@ -44,6 +44,8 @@ class CMEEDetector(Detector):
         return {int(stage): fusion for stage, fusion in self.backbone.fusions.items()}
 
     def output_rows(self, key: str, classes: Sequence[str]) -> list[Hashable]:
+        if key == "head.anchors":
+            return list(STRIDES[: len(self.head.anchors)])
         if not key.startswith("head.predictors."):
             return []
         return [(anchor, field) for anchor in range(ANCHORS_PER_CELL) for field in (*range(5), *classes)]

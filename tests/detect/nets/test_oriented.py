@@ -107,3 +107,14 @@ def test_horizontal_weights_start_an_oriented_model_with_the_same_boxes():
     (boxes, scores), (corners, own_scores) = (model.eval().decode(pixels) for model in (earlier, later))
     torch.testing.assert_close(own_scores, scores)
     assert iou(boxes[0], corners[0]).diagonal().min() > 0.97
+
+
+def test_a_level_at_stride_4_adds_its_own_layers_and_changes_no_other():
+    options = {"width": 1 / 16, "modalities": ("thermal",)}
+    earlier, later = create_model("cmee-n", 2, **options), create_model("cmee-n", 2, stages="1,2,3,4", **options)
+    earlier.head.anchors *= 1.5
+    transfer(later, earlier.state_dict(), earlier.classes)
+    pixels = torch.randn(1, 1, 64, 64)
+    for own, finer in zip(earlier.eval().decode(pixels), later.eval().decode(pixels)):
+        assert finer.shape[1] == own.shape[1] + 16 * 16 * 3
+        torch.testing.assert_close(finer[:, : own.shape[1]], own)
