@@ -51,7 +51,7 @@ class CFT(nn.Module):
 
     def forward(self, a: Pair, b: Tensor | None = None) -> tuple[Tensor, Tensor]:
         maps = two_maps(a, b, self.channels)
-        grids = [pooled(x, self.grid) + place.weight for x, place in zip(maps, self.positions)]
+        grids = [pooled(x, self.grid) + place() for x, place in zip(maps, self.positions)]
         updates = self.norm(self.layers(torch.cat([to_tokens(x) for x in grids], dim=1))).chunk(2, dim=1)
         new_a, new_b = (
             in_layout_of(x + resized(to_map(update, grids[0]), x), maps[0]) for x, update in zip(maps, updates)

@@ -15,6 +15,9 @@ class Positions(nn.Module):
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.02)
 
+    def forward(self) -> Tensor:
+        return self.weight
+
 
 def pooled(x: Tensor, grid: int) -> Tensor:
     """`adaptive_avg_pool2d(x, grid)`."""

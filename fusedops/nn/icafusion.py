@@ -33,7 +33,7 @@ class Enhancement(nn.Module):
         x = poolable(x)
         means = F.avg_pool2d(x, stride, ceil_mode=True, count_include_pad=False)
         maxima, mix = F.max_pool2d(x, stride, ceil_mode=True), self.mix()
-        return mix * means + (1 - mix) * maxima + resized(self.positions.weight, means)
+        return mix * means + (1 - mix) * maxima + resized(self.positions(), means)
 
     def forward(self, tokens: Tensor, attended: Tensor) -> Tensor:
         alpha, beta, gamma, delta = self.factors.weight.unbind()

@@ -73,7 +73,9 @@ class Batches:
         workers: int | None = None,
     ) -> None:
         self.data, self.order, self.model, self.dtype, self.workers = data, order, model, dtype, workers
-        sizes = data.some_sizes() if isinstance(data, OwnDataset) else [_size_of(frame) for frame in data.frames]
+        # Boxes that lie in the thermal frames' pixels would teach RGB alone the wrong places.
+        self.needs_thermal = isinstance(data, PairedDataset) and data.misplaced
+        sizes = data.some_sizes if isinstance(data, OwnDataset) else [_size_of(frame) for frame in data.frames]
         # The frames' median shape as the model sees it, so that little of a batch is padding.
         heights, widths = zip(*(model.config.scaled_size(*size) for size in sizes))
         self.usual_canvas = model.config.padded_size(median_high(heights), median_high(widths))
@@ -109,6 +111,8 @@ class Batches:
             canvas = model.config.padded_size(*map(max, zip(*sizes)))
         objects = [_in_unit_frame(rows, size, model.config.boxes) for rows, size in zip(objects, own_sizes)]
         tiles = draw_tiles(objects, sizes, canvas, list(frames.planes), how, np.random.default_rng(self._key(step)))
+        if self.needs_thermal:
+            tiles.shown[..., list(frames.planes).index("thermal")] = True
         pixels = (checked_warp if step == order.first_step else warp)(
             frames, tiles, canvas, model.mean, model.std, self.dtype
         )

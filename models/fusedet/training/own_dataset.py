@@ -38,6 +38,8 @@ class OwnDataset(Dataset[tuple[Tensor, Boxes]]):
         self.items, self.classes, self.options, self.path = items, list(classes), options, path
         with _seeded([0]):
             self.modalities = modalities_in(len(self._image_and_target(0)[0]))
+            images = (self[index][0] for index in range(0, len(self), 1 + len(self) // SIZES_SAMPLED))
+            self.some_sizes = [(image.shape[1], image.shape[2]) for image in images]
 
     def __len__(self) -> int:
         return len(self.items)
@@ -68,11 +70,6 @@ class OwnDataset(Dataset[tuple[Tensor, Boxes]]):
         if not (rows_of(target).isfinite().all() and has_area(rows_of(target)).all()):
             raise ValueError(f"{where} has a box with no area; boxes are x1, y1, x2, y2 in pixels")
         return image, target | {"boxes": target["boxes"].reshape(-1, 4).float(), "labels": labels.long()}
-
-    def some_sizes(self) -> list[Size]:
-        with _seeded([0]):
-            images = (self[index][0] for index in range(0, len(self), 1 + len(self) // SIZES_SAMPLED))
-            return [(image.shape[1], image.shape[2]) for image in images]
 
     def planes_of(self, image: Tensor, modalities: Sequence[str]) -> Planes:
         pixels = (image.detach().float().clamp(0, 1) * 65535).round().permute(1, 2, 0).cpu().numpy().astype(np.uint16)

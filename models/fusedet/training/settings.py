@@ -94,6 +94,6 @@ def split_options(options: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]
 
     recipe, changes = read_recipe(options.get("recipe", "default"))
     changes |= {"vertical_flip": 0.5} if options.get("vertical_flips") else {}
-    return Settings(**among(own) | {"recipe": recipe, "changes": changes | parsed(among(RECIPE_OPTIONS))}), among(
-        OPTIONS
-    )
+    settings = among(own)
+    settings.update(recipe=recipe, changes=changes | parsed(among(RECIPE_OPTIONS)))
+    return Settings(**settings), among(OPTIONS)

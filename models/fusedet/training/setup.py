@@ -10,6 +10,7 @@ from rich.console import Console
 from torch import Tensor
 
 import fusedops
+from fusedet.data import PairedDataset
 from fusedet.data.options import CAMERA_OPTIONS
 from fusedet.modalities import MODALITIES
 from fusedet.nets.config import ModelConfig
@@ -78,6 +79,8 @@ def choose_config(
     config = model_config(name, **values | {"classes": tuple(data.classes)})
     if missing := [each for each in config.modalities if each not in data.modalities]:
         raise ValueError(f"{data.path} has no {missing[0]} channel; choose from {', '.join(data.modalities)}")
+    if isinstance(data, PairedDataset) and data.misplaced:  # it refuses to be read without thermal
+        data.planes([frame.misplaced for frame in data.frames].index(True), config.modalities)
     return config
 
 

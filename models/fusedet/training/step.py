@@ -81,7 +81,7 @@ class Step:
     def _backward(self, *grads: Tensor) -> None:
         features, self._features = self._features, []
         if pairs := [(x, grad) for x, grad in zip(features, grads) if x.requires_grad]:  # none, if all is frozen
-            torch.autograd.backward(*zip(*pairs))
+            torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
         self._collect_gradients()
 
     def _backward_from_losses(self, features: list[Tensor], batch: Batch) -> Tensor:

@@ -67,6 +67,19 @@ def test_without_augmentation_a_batch_is_what_the_model_makes_of_the_items(tmp_p
     assert torch.equal(found.labels[found.mask], expected.labels[found.mask])
 
 
+def test_rgb_never_learns_alone_from_boxes_in_the_thermal_frames_pixels(data, tmp_path):
+    def hidden(frames):
+        [[batch]], _ = batches_of(frames, epochs=1)
+        return (batch.pixels[:, 2:].amin((2, 3)) == -2).sum(0).tolist()
+
+    frames = fusedet.open_dataset(data)
+    misplaced = replace(frames, frames=[replace(frame, misplaced=True) for frame in frames.frames])
+    assert np.subtract(hidden(frames), hidden(misplaced)).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="thermal frames' pixels"):
+        fusedet.train(misplaced, tmp_path / "run", modalities="rgb", evaluate=False)
+    assert not (tmp_path / "run").exists()
+
+
 def read_mixed(index):
     if index == 2:
         raise ValueError("two.png: corrupt image")

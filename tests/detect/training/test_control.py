@@ -142,3 +142,4 @@ IMAGE, TARGET = torch.zeros(4, 8, 8), {"boxes": [[1, 1, 5, 5]], "labels": [0]}
 def test_a_wrong_dataset_is_refused_with_its_cause(items, options, message, tiny, tmp_path):
     with pytest.raises(ValueError, match=message):
         fusedet.train(items, tmp_path, **tiny | {"classes": ["thing"], "evaluate": False} | options)
+    assert not list(tmp_path.iterdir())

@@ -14,11 +14,11 @@ import json, os, sys
 from unittest import mock
 import torch, torch.distributed as dist
 import fusedet
-from fusedet.training import run
+from fusedet.training import epochs
 
 data, out, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 dist.init_process_group("gloo")
-with mock.patch.object(run, "fit", wraps=run.fit) as fit:
+with mock.patch.object(epochs, "fit", wraps=epochs.fit) as fit:
     fusedet.train(data, f"{out}/unbroken", **options)
 torch.save(fit.call_args.args[0].average.state_dict(), f"{out}/rank-{dist.get_rank()}.pt")
 try:
