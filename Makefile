@@ -12,7 +12,7 @@ PYTHON_310 ?= python3.10
 
 PYTEST = -m pytest -n $(or $(JOBS),2) --dist worksteal
 
-.PHONY: demo test lint audit audit-oldest test-oldest test-minimal test-package
+.PHONY: demo test lint docs audit audit-oldest test-oldest test-minimal test-package
 
 demo: $(VENV)/.detect
 	$(BIN)/fusedet demo
@@ -27,6 +27,9 @@ lint: $(VENV)/.dev
 
 audit: $(VENV)/.dev
 	$(BIN)/python -m kernels_bench audit $(AUDIT)
+
+docs: $(VENV)/.dev
+	$(BIN)/python -m kernels_bench audit --bounds --write
 
 audit-oldest: $(OLDEST)/.dev
 	$(OLDEST)/bin/python -m kernels_bench audit $(AUDIT)

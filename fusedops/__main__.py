@@ -9,27 +9,19 @@ import torch
 
 import fusedops
 from fusedops import selfcheck
+from fusedops.cases import DTYPES, OP_NAMES
 from fusedops.runtime import configs, hardware
-from fusedops.runtime.backend import KERNEL_DTYPES
-
-OPS = (
-    "hybrid_pool_diff_conv",
-    "dynamic_dilated_conv",
-    "gated_exchange",
-    "bidirectional_cross_attention",
-    "batch_norm_act",
-)
 
 
 def main() -> int:
-    dtypes = {str(dtype).removeprefix("torch."): dtype for dtype in KERNEL_DTYPES}
     parser = argparse.ArgumentParser(prog="python -m fusedops", description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--dtype", nargs="+", choices=dtypes, default=list(dtypes))
+    parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=list(DTYPES))
     arguments = parser.parse_args()
     try:
         device = torch.empty(0, device=arguments.device).device
         backend, reason = selfcheck.backend_taken(device)
+        torch_ahead = configs.sizes_with_torch_ahead(device)
     except (RuntimeError, AssertionError, ValueError) as refusal:
         parser.error(str(refusal))
     unable = hardware.why_kernels_cannot_run(device)
@@ -40,8 +32,8 @@ def main() -> int:
     print(f"fusedops {fusedops.__version__}, Python {python}, torch {torch.__version__}, triton {triton}")
     card = f" ({torch.cuda.get_device_name(device)}, {hardware.architecture(device)})" if device.type == "cuda" else ""
     print(f"device: {device}{card}\nbackend: {fusedops.get_backend()}")
-    for op in OPS:
-        slower = [size for size in configs.sizes_with_torch_ahead(device) if size.startswith(f"{op}/")]
+    for op in OP_NAMES:
+        slower = [size for size in sorted(torch_ahead) if size.startswith(f"{op}/")]
         if slower and backend == "triton" and fusedops.get_backend() == "auto":
             print(f"  {op}: triton, but torch where it was measured faster: {', '.join(slower)}")
         else:
@@ -54,7 +46,7 @@ def main() -> int:
     print(f"Checking {checked} against PyTorch in float64:")
     failed = 0
     try:
-        for result in selfcheck.check(device, backend, [dtypes[name] for name in arguments.dtype]):
+        for result in selfcheck.check(device, backend, [DTYPES[name] for name in arguments.dtype]):
             print(f"  {'ok      ' if result.passed else 'MISMATCH'} {result}", flush=True)
             failed += not result.passed
     except Exception:  # Triton's errors have no common base.

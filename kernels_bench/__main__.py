@@ -9,6 +9,7 @@ from kernels_bench.timing.errors import REFUSED, Refusal
 
 COMMANDS = {
     "audit": "kernels_bench.audit",
+    "compile": "kernels_bench.compile_ahead",
     "ops": "kernels_bench.timing.ops",
     "blocks": "kernels_bench.timing.blocks",
     "train": "kernels_bench.timing.train",

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -18,6 +19,16 @@ torch.set_num_threads(1)
 torch.backends.cudnn.allow_tf32 = False
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that PyTorch has imported.
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_verdicts(tmp_path_factory):
+    """Tests spoil kernels on purpose, which the user's cache must not remember."""
+    os.environ["FUSEDOPS_CACHE"] = str(tmp_path_factory.mktemp("fusedops"))

@@ -8,12 +8,17 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.cases import as_tuple
 from fusedops.runtime import hardware, launch
+from tests import interpreter
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
 DTYPES = [torch.float32, torch.float16] + [torch.bfloat16] * ON_GPU
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
+
+if hardware.why_kernels_cannot_run(torch.device("cpu")) is None:
+    interpreter.hasten()
 
 needs_kernels = pytest.mark.skipif(
     hardware.why_kernels_cannot_run(DEVICE) is not None, reason=str(hardware.why_kernels_cannot_run(DEVICE))
@@ -28,10 +33,6 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=["contiguous", "cha
 
 def random(*shape, dtype=torch.float32, layout=torch.contiguous_format):
     return torch.randn(shape).to(DEVICE, dtype).contiguous(memory_format=layout)
-
-
-def as_tuple(outputs):
-    return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)
 
 
 @contextlib.contextmanager

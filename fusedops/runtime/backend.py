@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusedops.runtime import configs, hardware
+from fusedops.runtime import configs, first_use, hardware
 
 BACKENDS = ("auto", "triton", "torch")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -106,9 +106,10 @@ def runs_kernels(op: str, x: Tensor, limit: str | None = None) -> bool:
         if reason := limit or hardware.why_kernels_cannot_run(x.device):
             raise RuntimeError(f"{op} can't run on the triton backend: {reason}")
         return True
-    if x.device.type != "cuda":
+    if not hardware.is_gpu(x.device):
         return False
-    if reason := limit or hardware.why_kernels_do_not_suit(x.device) or _measured_slower(op, x):
+    reason = limit or hardware.why_kernels_do_not_suit(x.device) or _measured_slower(op, x)
+    if reason := reason or first_use.objection(op, x):
         _explain_once(reason)
         return False
     return True

@@ -41,6 +41,14 @@ def is_interpreting() -> bool:
     return not isinstance(triton.language.sum, triton.JITFunction)
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def architecture(device: torch.device) -> str:
     """The name that tuning tables use for a device, such as sm_90 or gfx942."""
     return assumed_architecture or _architecture(device)

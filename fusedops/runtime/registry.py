@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from fusedops.runtime import first_use
 
 _library = torch.library.Library("fusedops", "DEF")
 
@@ -33,8 +36,13 @@ def kernel_op(parameters: str, launcher: str, returns: str = "Tensor[]") -> Call
 
         def run(*args: Any) -> list[Tensor]:
             outputs = allocate(*args)
-            load_launcher()(outputs, *args)
-            return [output for output in outputs if output is not None]
+            wanted = [output for output in outputs if output is not None]
+            try:
+                load_launcher()(outputs, *args)
+            except Exception as error:
+                first_use.withdraw(first_use.op_in(launcher), tree_leaves(args), error)
+                raise
+            return wanted
 
         _library.define(f"{name}({parameters}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(name, run, "CompositeExplicitAutograd")

@@ -1,55 +1,67 @@
-"""Count and compile every kernel at the detectors' shapes. Needs Triton but no GPU."""
+"""Count and compile what the detectors' steps and the ops launch. Needs Triton but no GPU."""
 
 import argparse
 import os
+
+from kernels_bench.timing.errors import FAILED, Refusal, require_detectors
 
 CORE_ARCHITECTURES = ("sm_80", "sm_86", "sm_90")
 ALL_ARCHITECTURES = (*CORE_ARCHITECTURES, "sm_100", "sm_120", "gfx942")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    cards = parser.add_mutually_exclusive_group()
-    cards.add_argument("--all", action="store_true", help="also compile for sm_100, sm_120 and gfx942")
-    cards.add_argument(
-        "--arch", nargs="+", choices=ALL_ARCHITECTURES, default=CORE_ARCHITECTURES, help="compile for these"
-    )
-    cards.add_argument("--counts", action="store_true", help="only count launches and bytes; compile nothing")
-    cards.add_argument("--networks", action="store_true", help="only count whole detectors; needs fusedet's packages")
-    parser.add_argument("--only", default="", metavar="TEXT", help="compile only the workloads whose name has this")
+    what = parser.add_mutually_exclusive_group()
+    what.add_argument("--counts", action="store_true", help="only count launches and bytes; compile nothing")
+    what.add_argument("--networks", action="store_true", help="only count whole detectors")
+    what.add_argument("--bounds", action="store_true", help="count, and compile only the kernels that have targets")
+    what.add_argument("--all", action="store_true", help="compile everything in every dtype, and for every card")
+    parser.add_argument("--arch", nargs="+", choices=ALL_ARCHITECTURES, help="compile for these cards")
+    only = "count nothing, and compile only the workloads or kernels whose name has this"
+    parser.add_argument("--only", default="", metavar="TEXT", help=only)
     parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="compiler processes")
+    parser.add_argument("--write", action="store_true", help="with --counts or --bounds, put the tables in the docs")
 
 
-def run(arguments: argparse.Namespace) -> int | str:
+def require_compiler() -> None:
+    """Must come before Triton is imported."""
     os.environ.pop("TRITON_INTERPRET", None)  # The interpreter can't compile.
     import torch
 
-    from fusedops.runtime import hardware
+    from fusedops.runtime import configs, hardware
 
     if reason := hardware.why_kernels_cannot_run(torch.device("meta")):
-        return f"The audit can't run: {reason}."
-    from kernels_bench.audit import builds, counts
+        raise Refusal(f"no kernel can be compiled: {reason}")
+    try:
+        configs.tuning(CORE_ARCHITECTURES[0])
+    except ValueError as error:
+        raise Refusal(str(error)) from error
 
-    architectures = ALL_ARCHITECTURES if arguments.all else arguments.arch
-    jobs = list(builds.jobs(architectures, arguments.only))
-    if not jobs:
-        return f"--only {arguments.only!r} matches none of: {', '.join(builds.WORKLOADS)}"
 
-    print(f"torch {torch.__version__}, triton {hardware.triton_version()}. Counted and compiled; nothing was timed.\n")
-    if arguments.networks:
-        from kernels_bench.audit.networks import networks_table
+def run(arguments: argparse.Namespace) -> int:
+    compiles = not (arguments.counts or arguments.networks)
+    if arguments.write and (arguments.only or not (arguments.counts or arguments.bounds)):
+        raise Refusal("--write needs --counts or --bounds, and no --only")
+    if (arguments.only and not compiles) or (arguments.arch and (arguments.bounds or not compiles)):
+        raise Refusal("--only and --arch choose what is compiled, which the other options given here already fix")
+    if arguments.jobs < 1:
+        raise Refusal(f"--jobs must be at least 1, got {arguments.jobs}")
+    require_compiler()
+    require_detectors("the audit")
+    from kernels_bench.audit import sections
 
-        tables = [networks_table()]
-    else:
-        tables = [counts.ops_table(), counts.blocks_table(), counts.programs_table()]
-    print(*tables, sep="\n", flush=True)
-    if not (arguments.counts or arguments.networks):
-        print(f"Compiling {len(jobs)} cases. This takes minutes until Triton has cached them.\n", flush=True)
-        built = builds.build_all(jobs, arguments.jobs)
-        tables += [builds.kernels_table(built, architectures), builds.bounds_table(built)]
-        print(*(table for table in tables[-2:] if table.rows), sep="\n")
+    print(f"{sections.versions()}. Counted and compiled; nothing was timed.\n")
+    tables = {} if arguments.only else sections.counted(only_networks=arguments.networks)
+    print(*tables.values(), sep="\n", flush=True)
+    if compiles:
+        cards = arguments.arch or (ALL_ARCHITECTURES if arguments.all else CORE_ARCHITECTURES)
+        compiled = sections.compiled(arguments, cards)
+        print(*(table for table in compiled.values() if table.rows), sep="\n")
+        tables |= compiled
+    if arguments.write:
+        sections.write(tables)
 
-    failures = [failure for table in tables for failure in table.failures]
+    failures = [failure for table in tables.values() for failure in table.failures]
     for failure in failures:
         print(f"FAILED: {failure}")
     print(f"The audit found {len(failures)} problems." if failures else "The audit passed.")
-    return 1 if failures else 0
+    return FAILED if failures else 0

@@ -1,5 +1,6 @@
 """Drives the real launchers on meta tensors, and compiles what they launch for cards that aren't there."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
+from triton.runtime.jit import create_function_from_signature
 
 import fusedops
 from fusedops.runtime import hardware, launch
-from fusedops.runtime.layout import memory_format
 
 # Shared memory that one program may use, in bytes.
 SHARED_MEMORY = {
@@ -32,6 +35,7 @@ class Launch:
     programs: int
     args: tuple[Any, ...]
     options: dict[str, Any]
+    in_backward: bool = False
 
     @property
     def name(self) -> str:
@@ -48,15 +52,16 @@ class Launch:
         return found
 
 
-# The convolutions, and where their input is among the arguments.
+# The convolutions, and where their input and then their weight are among the arguments.
 _CONVOLUTIONS = {torch.ops.aten.convolution.default: 0, torch.ops.aten.convolution_backward.default: 1}
 
 
-def _in_layout_of_input(result: Any, x: Tensor) -> Any:
-    """cuDNN answers a channels-last input in kind, but the meta device always answers contiguously."""
+def _in_cudnns_layout(result: Any, x: Tensor, weight: Tensor) -> Any:
+    """cuDNN answers a channels-last input or weight in kind, but the meta device always answers contiguously."""
     if isinstance(result, Tensor):
-        return torch.empty_like(result, memory_format=memory_format(x))
-    return None if result[0] is None else _in_layout_of_input(result[0], x), *result[1:]
+        either = torch.channels_last in (suggest_memory_format(x), suggest_memory_format(weight))
+        return torch.empty_like(result, memory_format=torch.channels_last if either else torch.contiguous_format)
+    return None if result[0] is None else _in_cudnns_layout(result[0], x, weight), *result[1:]
 
 
 class _RunLaunchers(TorchDispatchMode):
@@ -72,7 +77,7 @@ class _RunLaunchers(TorchDispatchMode):
                 return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
         result = func(*args, **(kwargs or {}))
         if func in _CONVOLUTIONS:
-            result = _in_layout_of_input(result, args[_CONVOLUTIONS[func]])
+            result = _in_cudnns_layout(result, *args[_CONVOLUTIONS[func] :][:2])
         if self.on_call is not None:
             self.on_call(func, args, kwargs or {}, result)
         return result
@@ -82,7 +87,7 @@ class _RunLaunchers(TorchDispatchMode):
 def recording(architecture: str, on_call: Callable[..., None] | None = None) -> Iterator[list[Launch]]:
     """Collect the kernel launches made on meta tensors; `on_call` sees every PyTorch call beside them."""
     launches: list[Launch] = []
-    launch.interceptor = lambda *details: launches.append(Launch(*details))
+    launch.interceptor = lambda *details: launches.append(Launch(*details, torch._C._current_graph_task_id() != -1))
     hardware.assumed_architecture = architecture
     try:
         with fusedops.use_backend("triton"), _RunLaunchers(on_call):
@@ -105,6 +110,18 @@ class _AbsentCard:
         if self.architecture.startswith("sm_"):
             return GPUTarget("cuda", int(self.architecture[3:]), 32)
         return GPUTarget("hip", self.architecture, 64)
+
+
+@functools.cache
+def _binder(kernel: Any, architecture: str) -> Callable[..., Any]:
+    backend = make_backend(_AbsentCard(architecture).get_current_target())
+    return create_function_from_signature(kernel.signature, kernel.params, backend)
+
+
+def specialisation(architecture: str, call: Launch) -> str:
+    """Equal for launches that Triton serves with one compiled kernel."""
+    _, key, options = _binder(call.kernel, architecture)(*call.args, **call.options)
+    return f"{call.kernel.__module__}.{call.name} {key} {sorted(options.items())}"
 
 
 def compile_for(architecture: str, call: Launch) -> Any:

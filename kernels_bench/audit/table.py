@@ -17,5 +17,9 @@ class Table:
         if not holds:
             self.failures.append(failure)
 
+    @property
+    def markdown(self) -> str:
+        return markdown(self.header, [[str(cell) for cell in row] for row in self.rows])
+
     def __str__(self) -> str:
-        return f"{self.title}\n\n{markdown(self.header, [[str(cell) for cell in row] for row in self.rows])}\n"
+        return f"{self.title}\n\n{self.markdown}\n"

@@ -11,8 +11,14 @@ from kernels_bench.timing.errors import Refusal
 from kernels_bench.timing.results import Document
 
 RESULTS = Path(__file__).parents[1] / "results"
+# What `all` tunes is kept beside its results, under this name.
+TUNING_TABLE = "tuning.json"
 PAGE = machine.CHECKOUT / "docs" / "performance.md"
 START, END = "<!-- Written by `python -m kernels_bench report`. -->", "<!-- End of the report. -->"
+UNMEASURED = (
+    "**GPU times are unmeasured:** no figure on this page is the time of a Triton kernel, and no "
+    "[target on an H100](../kernels_bench/report/targets.py) has been judged."
+)
 
 SECTIONS = {
     "ops": ("Ops", tables.contest),
@@ -61,7 +67,10 @@ def newest(sources: Sequence[Path]) -> dict[Path, Document]:
     paths = {
         path.resolve() for source in sources for path in ([source] if source.is_file() else source.rglob("*.json"))
     }
-    runs = sorted(((path, results.read(path)) for path in paths), key=lambda run: (run[1]["date"], run[0]))
+    runs = sorted(
+        ((path, results.read(path)) for path in paths if path.name != TUNING_TABLE),
+        key=lambda run: (run[1]["date"], run[0]),
+    )
     latest = {(document["hardware"], path.name): (path, document) for path, document in runs if document["rows"]}
     if not latest:
         raise Refusal(f"no results in {', '.join(map(str, sources))}")
@@ -83,12 +92,10 @@ def plot_path(page: Path, path: Path, document: Document) -> str:
 
 def render(documents: dict[Path, Document], page: Path) -> str:
     cards = sorted({document["hardware"] for document in documents.values() if document["device"] == "cuda"})
-    status = (
-        f"The kernels have been timed on: {', '.join(cards)}."
-        if cards
-        else "**GPU times are unmeasured.** No figure on this page is the time of a Triton kernel."
-    )
-    blocks = ["## Targets on an H100", status, targets.table(list(documents.values()))]
+    blocks = [UNMEASURED]
+    if cards:
+        timed = f"The kernels have been timed on: {', '.join(cards)}."
+        blocks = ["## Targets on an H100", timed, targets.table(list(documents.values()))]
     for path, document in documents.items():
         where = f"## On {document['hardware']}" + (" (CPU: the PyTorch forms)" if document["device"] == "cpu" else "")
         heading, table = SECTIONS[document["command"]]

@@ -65,11 +65,9 @@ def targets() -> Iterator[Target]:
             yield Target(name, shape, layout, what, speedup_over(EAGER_OR_COMPILED), speedup)
             if share:
                 yield Target(name, shape, layout, "share of copy bandwidth", copy_share, share, "{:.0%}")
-    for width, speedup in ((8, 1.3), (32, 1.1), (64, 1)):
+    for shape, speedup in zip(ops.DEFAULT_ATTENTION["cuda"], (2, 1.5, 1.5, 1), strict=True):
         what = "speed over the best SDPA backend"
-        yield Target(
-            ops.ATTENTION, ops.largest_attention(width), "contiguous", what, speedup_over(SDPA_BACKENDS), speedup
-        )
+        yield Target(ops.ATTENTION, shape, "contiguous", what, speedup_over(SDPA_BACKENDS), speedup)
     for model in train.DEFAULT_MODELS["cuda"]:
         case = (f"{model} training", train.FRAMES[model.split("-")[0]], "channels_last")
         yield Target(*case, "speed over the plain equations", speedup_over(["plain"]), 2)

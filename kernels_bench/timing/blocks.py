@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from fusedops.cases import Setting
 from kernels_bench import cases
-from kernels_bench.cases import BLOCKS, Setting, build_block
+from kernels_bench.cases import BLOCKS, build_block
 from kernels_bench.timing import session
+from kernels_bench.timing.errors import require_detectors
 from kernels_bench.timing.trials import Case, Trial, gradient_trial, widened
 from kernels_bench.timing.variants import Variant
 
 TRIMODAL_BLOCKS = ("CMFFM (context)", "MAGE", "BiTE", "mage-bite")
-WITH_TOKEN_ATTENTION = ("CMFFM", "BiTE", "cmee", "mage-bite")
+WITH_TOKEN_ATTENTION = ("CMFFM", "BiTE", *cases.FUSIONS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if fusions := [name for name in arguments.only if name in cases.FUSIONS]:
+        require_detectors(f"the fusion {fusions[0]}")
     return session.run_contest("blocks", arguments, lambda _: chosen_cases(arguments))
 
 

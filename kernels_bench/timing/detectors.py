@@ -20,7 +20,7 @@ from fusedet.training.processes import Processes
 from fusedet.training.recipes import get_recipe
 from fusedet.training.state import TrainState
 from fusedet.training.step import Step
-from kernels_bench.cases import Setting
+from fusedops.cases import Setting
 from kernels_bench.timing.trials import Case, Groups, Trial, WrongResult
 from kernels_bench.timing.variants import REFERENCE, Variant
 

@@ -1,5 +1,7 @@
 """The ways in which a command ends early, and their exit codes."""
 
+import importlib
+
 FAILED, REFUSED, UNFINISHED = 1, 2, 75
 
 
@@ -9,3 +11,10 @@ class Refusal(Exception):
 
 class Unfinished(Exception):
     """The run stopped with its rows saved, and a fresh process can continue it."""
+
+
+def require_detectors(needer: str) -> None:
+    try:
+        importlib.import_module("fusedet.nets.zoo")
+    except ImportError as error:
+        raise Refusal(f'{needer} needs the detectors: pip install "fusedops[detect]" ({error})') from error

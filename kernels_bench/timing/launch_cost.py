@@ -9,8 +9,9 @@ from unittest import mock
 
 import torch
 
+from fusedops.cases import OP_NAMES, OPS, Op, Setting
 from fusedops.runtime import hardware, launch
-from kernels_bench.cases import OPS, Op, Setting
+from kernels_bench.cases import PLAIN
 from kernels_bench.timing import session, tables
 from kernels_bench.timing.errors import Refusal
 from kernels_bench.timing.meters import meter_for, summarise
@@ -24,7 +25,7 @@ METHODS = {
     "cpu": "one thread; the process's CPU clock; medians; no kernel runs, so Triton's own launcher is excluded",
 }
 # What any call through autograd costs, for scale.
-ONE_PYTORCH_CALL = Op(lambda setting: (setting.map(),), torch.neg, torch.neg, 4)
+ONE_PYTORCH_CALL = Op(lambda setting: (setting.map(),), torch.neg)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
     def work() -> None:
         # On a CPU, whatever PyTorch computes would count as host time: the plain forms, and the dense convolution.
         variants = ["triton", "plain"] if meter.times_kernels else ["triton"]
-        calls = [(name, op, variant) for name, op in OPS.items() if "dense" not in name for variant in variants]
+        calls = [(name, OPS[name], variant) for name in PLAIN if name in OP_NAMES for variant in variants]
         for name, op, variant in [*calls, ("torch.neg, for scale", ONE_PYTORCH_CALL, "plain")]:
             log.row({"name": name, "variant": variant}, functools.partial(measure, op), meter.recover)
 

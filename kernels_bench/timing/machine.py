@@ -1,6 +1,5 @@
 """What a result file records about the hardware and the code that it measured."""
 
-import hashlib
 import platform
 import re
 import subprocess
@@ -10,10 +9,9 @@ from typing import Any
 import torch
 
 import fusedops
-from fusedops.runtime import hardware
+from fusedops.runtime import hardware, verdicts
 from kernels_bench.timing.meters import Meter
 
-LIBRARY = Path(fusedops.__file__).parent
 CHECKOUT = Path(__file__).parents[2]
 
 
@@ -38,12 +36,6 @@ def commit() -> str | None:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip() or None
 
 
-def source_digest() -> str:
-    """Identifies the library's code where there is no commit to, as in a wheel or a copied tree."""
-    files = sorted([*LIBRARY.rglob("*.py"), *LIBRARY.rglob("default_configs.json")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
-
-
 def describe(device: str) -> dict[str, Any]:
     on_gpu = device == "cuda"
     versions = {
@@ -60,7 +52,7 @@ def describe(device: str) -> dict[str, Any]:
         "architecture": hardware.architecture(torch.device(device)),
         "cpu": f"{cpu_name()}, {torch.backends.cpu.get_cpu_capability()}",
         "versions": versions,
-        "source": source_digest(),
+        "source": verdicts.source_digest(),
     }
 
 

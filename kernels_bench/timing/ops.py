@@ -7,34 +7,32 @@ from typing import Any
 
 import torch
 
+from fusedops.cases import ATTENTION, OPS, Op, Setting
 from kernels_bench import cases, plain
-from kernels_bench.cases import OPS, Op, Setting
 from kernels_bench.timing import session
 from kernels_bench.timing.trials import Case, Trial, gradient_trial, widened
 from kernels_bench.timing.variants import Variant
 
-ATTENTION, DYNAMIC_CONV = "bidirectional_cross_attention", "dynamic_dilated_conv"
+DYNAMIC_CONV = "dynamic_dilated_conv"
 
 Shapes = Sequence[tuple[int, int, int]]
 ALL_MAPS = (*cases.CMEE_PAPER_MAPS, *cases.CMEE_N_MAPS, *cases.TRIMODAL_B1_MAPS)
 ALL_ATTENTION = (*cases.CMEE_PAPER_ATTENTION, *cases.CMEE_N_ATTENTION, *cases.TRIMODAL_B1_ATTENTION)
 
-
-def largest_attention(width: int) -> tuple[int, int, int]:
-    """The detectors' attention of this head width that has the most scores."""
-    return max((shape for shape in ALL_ATTENTION if shape[2] == width), key=lambda shape: shape[0] ** 2 * shape[1])
-
-
 # On a GPU, a map that is bound by memory and one that is bound by launches.
 DEFAULT_MAPS: dict[str, Shapes] = {"cuda": cases.CMEE_PAPER_MAPS[::2], "cpu": cases.CMEE_N_MAPS[:1]}
 DEFAULT_ATTENTION: dict[str, Shapes] = {
-    "cuda": [largest_attention(width) for width in (8, 32, 64, 16)],
+    "cuda": (*cases.NARROW_ATTENTION, cases.TRIMODAL_B1_ATTENTION[0]),
     "cpu": (cases.CMEE_PAPER_ATTENTION[1], cases.TRIMODAL_B1_ATTENTION[2]),
 }
+# For maps and for attention: the variants that neither compile for long nor store scores.
+QUICK = (("triton", "torch", "plain"), ("triton", "torch", "sdpa-flash", "sdpa-efficient", "sdpa-cudnn"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    session.add_map_options(parser, OPS)
+    session.add_map_options(parser, cases.PLAIN)
+    headline = "each op's first size and attention's widths, beside only the baselines that are quick to run"
+    parser.add_argument("--headline", action="store_true", help=headline)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -48,6 +46,9 @@ def chosen_cases(arguments: argparse.Namespace) -> list[Case]:
         every, default = (ALL_ATTENTION, DEFAULT_ATTENTION) if name == ATTENTION else (ALL_MAPS, DEFAULT_MAPS)
         shapes = [arguments.shape] if arguments.shape else every if arguments.full else default[arguments.device]
         variants = arguments.variants or _default_variants(name, arguments.device)
+        if arguments.headline:
+            shapes = shapes if name == ATTENTION else shapes[:1]
+            variants = arguments.variants or [one for one in variants if one in QUICK[name == ATTENTION]]
         for rank, shape in enumerate(shapes):
             for layout in ["contiguous"] if name == ATTENTION else session.layouts_of(arguments):
                 size = (session.batch_of(arguments), *shape)
@@ -71,9 +72,9 @@ def op_case(name: str, op: Op, setting: Setting, variants: Sequence[str] = (), c
         function = _function(name, op, variant)
         if variant.compiled:
             function = torch.compile(function, backend=compiler, dynamic=False)
-        return gradient_trial(function, inputs, setting)
+        return gradient_trial(function, inputs, setting, mode=op.mode if op.deterministic else None)
 
-    work: tuple[str, int] | None = ("bytes", op.floor * setting.map_bytes)
+    work: tuple[str, int] | None = ("bytes", op.floor * setting.map_bytes) if op.floor else None
     if name == ATTENTION:
         batch, tokens, heads, _ = setting.shape
         work = ("scores", 2 * batch * heads * tokens**2)
@@ -83,8 +84,9 @@ def op_case(name: str, op: Op, setting: Setting, variants: Sequence[str] = (), c
 
 
 def _function(name: str, op: Op, variant: Variant) -> Callable[..., Any]:
-    if variant.attend is None:
-        return op.ours
+    """An op without a plain form is held to our PyTorch form, which the variant's backend selects."""
+    if variant.attend is None or name not in cases.PLAIN:
+        return op.call
     if name == ATTENTION:
-        return functools.partial(op.plain, attend=variant.attend)
-    return plain.dynamic_dilated_conv_loop if name == DYNAMIC_CONV and variant.loop else op.plain
+        return functools.partial(cases.PLAIN[name], attend=variant.attend)
+    return plain.dynamic_dilated_conv_loop if name == DYNAMIC_CONV and variant.loop else cases.PLAIN[name]

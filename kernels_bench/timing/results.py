@@ -52,6 +52,8 @@ class Log:
             self.document = read(path)
             if changed := [key for key, value in header.items() if self.document.get(key) != value]:
                 raise Refusal(f"{path} holds results with another {' and '.join(changed)}; choose another --out")
+            if invocation not in self.document["invocation"].split("; "):
+                self.document["invocation"] += f"; {invocation}"
         else:
             date = datetime.now(timezone.utc).isoformat(timespec="seconds")
             origin = {"invocation": invocation, "commit": machine.commit(), "date": date}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from fusedops.cases import DTYPES, LAYOUTS
 from fusedops.runtime import configs
-from kernels_bench.cases import DTYPES, LAYOUTS
 from kernels_bench.timing import contest, machine, tables
 from kernels_bench.timing.errors import FAILED, UNFINISHED, Refusal, Unfinished
 from kernels_bench.timing.meters import Meter, meter_for
@@ -105,7 +105,10 @@ def run_contest(
         if kernels := [name for name in arguments.variants or () if VARIANTS[name].backend == "triton"]:
             raise Refusal(f"the variant {kernels[0]} needs a GPU: the interpreter is never timed")
         print("On a CPU this times the PyTorch forms, not the Triton kernels.")
-    tuned = configs.table().get(machine.describe(arguments.device)["architecture"], {}).get("configs", {})
+    try:
+        tuned = configs.tuning(machine.describe(arguments.device)["architecture"]).configs
+    except ValueError as error:
+        raise Refusal(str(error)) from error
     log = open_log(command, arguments, meter.method, compiler=arguments.compiler, tuning=tuned)
 
     def work() -> None:

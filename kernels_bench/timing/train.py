@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from kernels_bench.cases import Setting
+from fusedops.cases import Setting
 from kernels_bench.timing import session
-from kernels_bench.timing.errors import Refusal
+from kernels_bench.timing.errors import Refusal, require_detectors
 from kernels_bench.timing.meters import Meter
 from kernels_bench.timing.results import Log
 from kernels_bench.timing.trials import Case
@@ -36,10 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    try:
-        from fusedet.nets.zoo import model_config
-    except ImportError as error:
-        raise Refusal(f'train needs the detectors: pip install "fusedops[detect]" ({error})') from error
+    require_detectors("train")
+    from fusedet.nets.zoo import model_config
+
     arguments.models = arguments.models or DEFAULT_MODELS[arguments.device]
     try:
         for model in arguments.models:
@@ -59,9 +58,9 @@ def time_whole_commands(arguments: argparse.Namespace, meter: Meter, log: Log) -
     flags = [f"--{name}={value}" for name, value in {"size": size, "batch": batch, "amp": amp}.items() if value]
     with TemporaryDirectory() as folder:
         data = arguments.data or commands.jpeg_set(Path(folder), arguments.frames or DEFAULT_FRAMES[arguments.device])
-        commands.time_decoding(data, meter, log)
         for model in arguments.models:
             commands.time_commands(model, data, Path(folder), flags, meter, log)
+        commands.time_decoding(data, meter, log)
 
 
 def chosen_cases(arguments: argparse.Namespace, log: Log) -> Iterator[Case]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels_bench.cases import Setting, as_tuple
+from fusedops.cases import Setting, as_tuple
 from kernels_bench.timing.variants import REFERENCE, Variant
 
 Groups = list[Sequence[Tensor]]
@@ -106,9 +106,16 @@ def widened(inputs: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
 
 
 def gradient_trial(
-    function: Callable[..., Any], inputs: Sequence[Tensor], setting: Setting, parameters: Sequence[Tensor] = ()
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    setting: Setting,
+    parameters: Sequence[Tensor] = (),
+    mode: Callable[[], Any] | None = None,
 ) -> Trial:
-    """Forward as in training, and forward + backward from random gradients in the setting's layout."""
+    """Forward as in training, and forward + backward from random gradients in the setting's layout.
+
+    `mode` makes a context manager that decorates each step.
+    """
     leaves = [*inputs, *parameters]
     incoming: list[Tensor] = []
 
@@ -126,13 +133,16 @@ def gradient_trial(
             incoming.extend(map(random_like, outputs))
         return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, leaves, incoming)]
 
+    steps: dict[str, Callable[[], Sequence[Tensor]]] = {"forward": forward, "forward_backward": forward_backward}
+    if mode:
+        steps = {name: mode()(step) for name, step in steps.items()}
+
     def evidence() -> Groups:
-        results = forward_backward()
+        results = steps["forward_backward"]()
         outputs, gradients = results[: len(incoming)], results[len(incoming) :]
         maps = [gradient for gradient in gradients if gradient.shape == inputs[0].shape]
         # Alone, a scalar's gradient can cancel to nearly nothing, and that of a bias before a BatchNorm always does.
         rest = [gradient for gradient in gradients if gradient.shape != inputs[0].shape]
         return [group for group in (*([x] for x in (*outputs, *maps)), rest) if group]
 
-    steps = {"forward": forward, "forward_backward": forward_backward}
     return Trial(evidence, steps, capturable=list(steps))

@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
             maps = arguments.shape or ops.ALL_MAPS
             uses = workloads.timed_uses(meter, keys, arguments.batch, maps, ops.ALL_ATTENTION)
             backends.compare([use.case for key in uses for use in uses[key]], meter, log, architecture)
-        print(f"The table is {configs.table_path()}")
+        print(f"The table is {table.path_for(architecture)}")
 
     code = session.conduct(meter, log, work, tables.tuning)
     broken_default = any(outcome["default"] != "ok" for outcome in log.document.get("outcomes", {}).values())

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusedops.cases import OP_NAMES
 from fusedops.runtime import configs
 from kernels_bench.timing import contest
 from kernels_bench.timing.meters import Meter
@@ -20,7 +21,7 @@ CLEARLY_FASTER = 1.1
 
 def compare(cases: Sequence[Case], meter: Meter, log: Log, architecture: str) -> None:
     """Forward + backward is timed as called from Python, where `auto` chooses. A class needs all its cases to agree."""
-    cases = list({(case.name, case.setting): case for case in cases}.values())
+    cases = list({(case.name, case.setting): case for case in cases if case.name in OP_NAMES}.values())
     classes = defaultdict(list)
     for case in cases:
         classes[configs.size_class(case.name, replace(case.setting, device="meta").map())].append(case)

@@ -16,15 +16,21 @@ from kernels_bench.tune.workloads import KERNELS, Use, overriding
 
 # A smaller gain than this could be noise.
 CLEAR_GAIN = 1.02
-# Fields that count steps. All others are sizes, which halve and double.
-COUNTS = ("stages",)
+# Small fields that aren't all powers of two count steps. All others are sizes, which halve and double.
+LARGEST_COUNT = 8
 
 
 def neighbours(config: Config) -> Iterator[Config]:
+    """The configs one step away in one field. What a step is follows from that field's values among the defaults."""
     for field, value in config.items():
-        for other in (value - 1, value + 1) if field in COUNTS else (value // 2, max(2 * value, 1)):
-            if other >= 1:
-                yield config | {field: other}
+        seen = {other[field] for other in configs.defaults().values() if field in other} | {value}
+        if seen <= {0, 1} and (isinstance(value, bool) or 0 in seen):  # A switch.
+            others = [type(value)(not value)]
+        elif max(seen) <= LARGEST_COUNT and any(number & (number - 1) or number == 0 for number in seen):
+            others = [value - 1, value + 1]
+        else:
+            others = [value // 2, max(2 * value, 1)]
+        yield from (config | {field: other} for other in others if other >= min(1, *seen) and other != value)
 
 
 def describe(config: Config) -> str:
@@ -43,7 +49,7 @@ class Sweep:
         """Search, and write the outcome to the table and the log."""
         default = best = configs.defaults()[self.key]
         # What an earlier sweep found competes too, so that another sweep can't lose it.
-        earlier = configs.table()[architecture]["configs"].get(self.key, default)
+        earlier = default | configs.tuning(architecture).configs.get(self.key, {})
         candidates = [default, *([earlier] if earlier.keys() == default.keys() else []), *neighbours(default)]
         for _ in range(rounds):
             self.log.mind_the_time()
@@ -55,7 +61,7 @@ class Sweep:
                 break
             best, candidates = winner, list(neighbours(winner))
 
-        table.update(architecture, {self.key: None if best == default else best})
+        table.update(architecture, {self.key: best})
         rows = [row for row in self.log.rows if row["name"] == self.key]
         self.log.document["outcomes"][self.key] = {
             "config": describe(best),

@@ -33,6 +33,7 @@ def bench(tmp_path):
 @pytest.fixture
 def table_path(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSEDOPS_TUNING", str(tmp_path / "table.json"))
-    configs.table.cache_clear()
+    monkeypatch.setattr(configs, "SHIPPED", tmp_path / "shipped")
+    configs.tuning.cache_clear()
     yield tmp_path / "table.json"
-    configs.table.cache_clear()
+    configs.tuning.cache_clear()

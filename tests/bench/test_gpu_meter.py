@@ -72,7 +72,7 @@ def test_the_host_cost_has_the_plain_forms_beside_it(bench, cuda, monkeypatch):
     from kernels_bench.timing import launch_cost
 
     monkeypatch.setattr(launch_cost, "meter_for", session.meter_for)
-    monkeypatch.setattr(launch_cost, "OPS", {"gated_exchange": launch_cost.OPS["gated_exchange"]})
+    monkeypatch.setattr(launch_cost, "PLAIN", ["gated_exchange"])
     code, document = bench("launch")
     assert code == 0
     assert [(row["variant"], row["status"]) for row in document["rows"][:2]] == [("triton", "ok"), ("plain", "ok")]

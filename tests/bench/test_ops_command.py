@@ -5,6 +5,7 @@ import sys
 import pytest
 import torch
 
+from fusedops.cases import OPS
 from kernels_bench import cases
 from kernels_bench.__main__ import parse
 from kernels_bench.timing import meters, ops, trials
@@ -19,13 +20,13 @@ def statuses(document):
 
 
 def replace_exchange(monkeypatch, **forms):
-    monkeypatch.setitem(cases.OPS, "gated_exchange", dataclasses.replace(cases.OPS["gated_exchange"], **forms))
+    monkeypatch.setitem(OPS, "gated_exchange", dataclasses.replace(OPS["gated_exchange"], **forms))
 
 
 def test_a_cpu_run_checks_and_times_every_form_but_the_kernels(bench, capsys):
     code, document = bench("ops", *TINY, "--layout", "channels_last")
     assert code == 0
-    assert {row["name"] for row in document["rows"]} == set(cases.OPS)
+    assert {row["name"] for row in document["rows"]} == set(cases.PLAIN)
     timed = ["torch", "plain", "plain-compiled", "plain-loop", "sdpa-flash", "sdpa-math"]
     assert statuses(document) == dict.fromkeys(timed, "ok")
     for row in document["rows"]:
@@ -45,7 +46,7 @@ def test_a_cpu_run_checks_and_times_every_form_but_the_kernels(bench, capsys):
     ids=["value", "nan", "gradient"],
 )
 def test_a_wrong_result_is_not_timed(bench, monkeypatch, spoil):
-    replace_exchange(monkeypatch, ours=lambda *inputs: [spoil(out) for out in cases.plain.gated_exchange(*inputs)])
+    replace_exchange(monkeypatch, call=lambda *inputs: [spoil(out) for out in cases.plain.gated_exchange(*inputs)])
     code, document = bench(*EXCHANGE)
     assert (code, statuses(document)) == (FAILED, {"torch": "wrong", "plain": "ok"})
     assert document["rows"][0]["steps"] == {}
@@ -94,8 +95,17 @@ def test_the_gpu_set_has_every_baseline_and_starts_with_the_largest_maps():
     assert {"triton", "sdpa-flash", "sdpa-efficient", "sdpa-cudnn", "sdpa-math"} <= set(attention[0].variants)
 
 
+def test_the_headline_is_a_quick_part_of_the_whole_set():
+    whole, headline = (
+        {(*map(str, case.labels.values()), name) for case in ops.chosen_cases(parse(words)) for name in case.variants}
+        for words in (["ops", "--device", "cuda"], ["ops", "--device", "cuda", "--headline"])
+    )
+    assert headline < whole and {row[0] for row in headline} == set(cases.PLAIN)
+    assert not any(row[-1].endswith("compiled") for row in headline)
+
+
 def test_the_tolerance_follows_plain_pytorch_in_that_dtype():
-    case = ops.op_case("gated_exchange", cases.OPS["gated_exchange"], cases.Setting((2, 8, 6, 8), device="cpu"))
+    case = ops.op_case("gated_exchange", OPS["gated_exchange"], cases.Setting((2, 8, 6, 8), device="cpu"))
     trial = case.build(ops.Variant(), torch.bfloat16)
     assert 1e-4 < trials.Judge(case).check(trial) < 1e-2
     with pytest.raises(trials.WrongResult):
@@ -127,9 +137,9 @@ sys.modules.update(dict.fromkeys(["fusedet", "torchvision", "timm", "matplotlib"
 from kernels_bench.__main__ import main
 options = "--device cpu --shape 8 4 4 --seconds 1e-6 --layout contiguous --variants torch --only".split()
 assert main(["ops", *options, "gated_exchange"]) == main(["blocks", *options, "MAGE"]) == 0
-assert main(["train"]) == main(["report"]) == 2
+assert main(["train"]) == main(["report"]) == main(["blocks", *options, "cmee"]) == 2
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert result.stderr.count("fusedops[detect]") == 2
+    assert result.stderr.count("fusedops[detect]") == 3
     assert sorted(path.name for path in tmp_path.glob("runs/bench/*/*")) == ["blocks.json", "ops.json"]

@@ -51,7 +51,7 @@ def test_whole_commands_are_timed_from_jpeg_files_and_split_into_phases(bench, c
     monkeypatch.setattr(commands, "DECODED_FRAMES", 4)
     monkeypatch.setattr(commands, "usable_cores", lambda: 1)
     code, document = bench("train", "--size", 32, "--tasks", "commands", "--frames", 4, "--batch", 4)
-    decoding, *rows = document["rows"]
+    *rows, decoding = document["rows"]
     assert code == 0 and decoding["ours"] > 0 < decoding["pillow"]
     names = ["train", "eval", "predict", "predict --no-pictures"]
     assert [(row["name"], row["images"]) for row in rows] == [(f"cmee-n {n}", 12 if n == "train" else 1) for n in names]

@@ -2,13 +2,11 @@ import json
 import re
 import shlex
 
-import pytest
-
 from kernels_bench import everything, report
 from kernels_bench.__main__ import main, parse
 from kernels_bench.report import targets
 from kernels_bench.timing import ops, train
-from kernels_bench.timing.errors import FAILED, REFUSED, UNFINISHED
+from kernels_bench.timing.errors import REFUSED
 
 
 def row(name, shape, variant, seconds, status="ok", layout="contiguous", peak=1, work=("bytes", 9)):
@@ -49,11 +47,11 @@ def test_a_target_is_unmeasured_while_a_baseline_is_missing_or_ours_is_wrong():
 
 def test_attention_ignores_only_the_backends_that_cannot_run():
     def rows(math_status):
-        times = {"triton": 1, "sdpa-flash": 1.5, "sdpa-efficient": 4, "sdpa-cudnn": 1.4}
+        times = {"triton": 1, "sdpa-flash": 2.5, "sdpa-efficient": 4, "sdpa-cudnn": 2.4}
         timed = [row(ops.ATTENTION, [16, 6400, 8, 8], name, time) for name, time in times.items()]
         return [*timed, row(ops.ATTENTION, [16, 6400, 8, 8], "sdpa-math", None, math_status)]
 
-    assert outcomes(document(rows("out of memory"))) == [["1.40x", "1.40x", "met"]]
+    assert outcomes(document(rows("out of memory"))) == [["2.40x", "2.40x", "met"]]
     assert outcomes(document(rows("failed"))) == []
 
 
@@ -69,14 +67,11 @@ def test_training_falls_back_to_the_largest_batch_where_both_ran():
     ]
 
 
-def test_the_default_gpu_runs_hold_every_target():
+def test_the_default_gpu_runs_hold_every_target(tmp_path):
     chosen = ops.chosen_cases(parse(["ops", "--device", "cuda"]))
     for model in train.DEFAULT_MODELS["cuda"]:
-        chosen.append(
-            next(
-                train.chosen_cases(parse(everything.benchmarks("cuda")[f"train-{model}"] + ["--device", "cuda"]), None)
-            )
-        )
+        words = everything.parts("cuda", tmp_path)[f"train-{model}"][2:]
+        chosen.append(next(train.chosen_cases(parse(words), None)))
     rows = [
         row(case.name, list(case.setting.shape), name, 1, layout=case.setting.layout)
         for case in chosen
@@ -89,6 +84,7 @@ def test_the_report_replaces_only_its_own_part_with_the_newest_runs(tmp_path):
     for folder, date, plain in (("old", "2030-01-01", 7), ("new", "2030-01-02", 5)):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "ops.json").write_text(json.dumps(document(exchange(triton=1, plain=plain), date=date)))
+    (tmp_path / "new" / report.TUNING_TABLE).write_text("{}")
     page = tmp_path / "page.md"
     page.write_text(f"Before.\n{report.START}\nstale\n{report.END}\nAfter.\n")
     assert main(["report", str(tmp_path), "--page", str(page)]) == 0
@@ -110,30 +106,3 @@ def test_the_committed_page_shows_the_committed_results():
 def test_the_commands_on_the_page_are_valid():
     lines = re.findall(r"^python -m kernels_bench (.+)", report.PAGE.read_text(encoding="utf-8"), re.MULTILINE)
     assert {parse(shlex.split(line, comments=True)).command for line in lines} >= {"all", "ops", "train", "tune"}
-
-
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_every_part_is_a_valid_command_with_a_file_of_its_own(device, tmp_path):
-    commands = [words[2:] for words in everything.parts(device, tmp_path).values() if words[1] == "kernels_bench"]
-    assert len({parse(words).out for words in commands}) == len(commands) >= 5
-
-
-def test_all_runs_the_tests_first_continues_unfinished_parts_and_reports_last(monkeypatch, tmp_path):
-    ran, codes = [], {"tests/nn": [1], "ops": [UNFINISHED, UNFINISHED]}
-
-    def run_part(words):
-        ran.append(words[2])
-        return codes[words[2]].pop() if codes.get(words[2]) else 0
-
-    monkeypatch.setattr(everything, "run_part", run_part)
-    assert main(["all", "--device", "cpu", "--out", str(tmp_path)]) == FAILED
-    tests = ["tests/ops", "tests/nn", "tests/dropin", "tests/detect"]
-    assert ran == [*tests, "train", "ops", "ops", "ops", "launch", "blocks", "train", "report"]
-    assert main(["all", "--device", "cpu", "--part", "tune"]) == 0 and ran[12:] == ["tune"]
-    assert main(["all", "--device", "cpu", "--part", "typo"]) == REFUSED
-
-
-def test_a_part_gives_its_exit_code_or_is_stopped_at_the_limit(monkeypatch):
-    assert everything.run_part(["-c", f"raise SystemExit({UNFINISHED})"]) == UNFINISHED
-    monkeypatch.setattr(everything, "PART_SECONDS", 0.1)
-    assert everything.run_part(["-c", "import signal; signal.pause()"]) == FAILED

@@ -10,24 +10,18 @@ import pytest
 import torch
 
 import fusedops
+from fusedops import cases
 from fusedops.runtime import backend, configs, hardware, launch
-from kernels_bench import cases, tune
+from kernels_bench import tune
 from kernels_bench.timing import meters
 from kernels_bench.timing.errors import REFUSED, UNFINISHED
-from kernels_bench.tune import sweep, workloads
+from kernels_bench.tune import sweep, table, workloads
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 KEY = "sigmoid_gate/contiguous/16"
 TUNE = ("tune", "--only", KEY, "--batch", 1, "--shape", 16, 8, 8)
 DEFAULT = configs.defaults()[KEY]
 MORE_WARPS, MORE_PIXELS = (DEFAULT | {field: 2 * DEFAULT[field]} for field in ("warps", "pixels"))
-OP_MODULES = {name: op.ours.__module__ for name, op in workloads.WORKLOADS.items()} | {
-    "dynamic_dilated_conv": "fusedops.dynamic_conv",
-    "bidirectional_cross_attention": "fusedops.attention",
-    "depthwise_conv3x3": "fusedops.depthwise",
-    "gate_inputs": "fusedops.gate_inputs",
-    "batch_norm_act": "fusedops.batch_norm",
-}
 
 
 def a_map():
@@ -79,7 +73,7 @@ def test_the_fastest_config_reaches_the_launchers_and_other_entries_stay(bench, 
     assert configs.config(KEY, a_map()) == both
     meter.prefer()
     bench(*TUNE, "--rounds", 1, "--steps", "configs", out="level.json")
-    assert KEY not in configs.table()[architecture]["configs"]
+    assert KEY not in configs.tuning(architecture).configs
 
 
 @pytest.mark.parametrize(
@@ -117,13 +111,46 @@ def test_auto_is_told_only_where_pytorch_is_clearly_faster(bench, meter):
         assert not configs.torch_is_ahead("sigmoid_gate", a_map().repeat(4, 1, 1, 1))
 
 
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
-def test_workloads_carry_the_names_and_tensors_that_auto_looks_up(name):
-    op = workloads.WORKLOADS[name]
+@pytest.mark.parametrize("name", [name for name in cases.OP_NAMES if name != "add_layer_norm"])  # It has no configs.
+def test_workloads_carry_the_names_and_tensors_that_auto_looks_up(name, monkeypatch):
+    op = cases.OPS[name]
     inputs = op.inputs(cases.Setting((1, 16, 8, 8), device=DEVICE))
-    with mock.patch(f"{OP_MODULES[name]}.runs_kernels", return_value=False) as runs_kernels:
-        op.ours(*inputs)
-    assert runs_kernels.call_args.args[:2] == (name, inputs[0])
+    monkeypatch.setattr(hardware, "is_gpu", lambda device: True)
+    monkeypatch.setattr(hardware, "why_kernels_do_not_suit", lambda device: None)
+    with mock.patch.object(configs, "torch_is_ahead", return_value=True) as asked:
+        op.call(*inputs)
+    assert asked.call_args.args == (name, inputs[0])
+
+
+def test_an_overlay_changes_only_what_it_names_of_the_shipped_tuning(table_path, monkeypatch):
+    card, other = hardware.architecture(a_map().device), KEY.replace("/16", "/32")
+    with monkeypatch.context() as patch:
+        patch.delenv("FUSEDOPS_TUNING")
+        table.update(card, {KEY: MORE_WARPS, other: MORE_WARPS}, {"small": True, "tiny": True})
+        assert configs.config(KEY, a_map()) == MORE_WARPS
+    shipped = (configs.SHIPPED / f"{card}.json").read_text()
+
+    table_path.write_text(json.dumps({card: {"configs": {KEY: {"pixels": 8}}}}))
+    configs.tuning.cache_clear()
+    assert configs.config(KEY, a_map()) == MORE_WARPS | {"pixels": 8}
+    table.update(card, {KEY: DEFAULT}, {"small": False, "large": True})
+    assert configs.tuning(card) == ({KEY: DEFAULT, other: MORE_WARPS}, {"tiny", "large"})
+    assert (configs.SHIPPED / f"{card}.json").read_text() == shipped
+
+
+@pytest.mark.parametrize("text", [None, "{", "[]", '{"sm_90": {"configs": {"key": 4}}}'])
+def test_an_overlay_that_cannot_be_used_is_named(table_path, text):
+    if text is not None:
+        table_path.write_text(text)
+    with pytest.raises(ValueError, match="FUSEDOPS_TUNING: .*table.json is not a tuning table"):
+        configs.config(KEY, a_map())
+
+
+def test_a_fields_steps_follow_from_its_values_among_the_defaults(monkeypatch):
+    one, other = {"size": 4, "count": 2, "switch": 1, "share": 1}, {"size": 2, "count": 3, "switch": 0, "share": 0}
+    monkeypatch.setattr(configs, "defaults", lambda: {"one": one, "other": other, "third": {"share": 2}})
+    steps = [dict(config.items() - one.items()) for config in sweep.neighbours(one)]
+    assert steps == [{"size": 2}, {"size": 8}, {"count": 1}, {"count": 3}, {"switch": 0}, {"share": 0}, {"share": 2}]
 
 
 def test_every_default_entry_is_timed_and_checked_by_some_workload():
@@ -133,16 +160,6 @@ def test_every_default_entry_is_timed_and_checked_by_some_workload():
     assert set(timed) == set(workloads.awkward_uses(meter, keys)) == set(keys)
     assert {use.step for use in timed["exchange_forward/contiguous/16"]} == {"forward"}
     assert {use.step for use in timed["exchange_backward/contiguous/16"]} == {"forward_backward"}
-
-
-@pytest.mark.parametrize("name", ["depthwise_conv3x3", "gate_inputs", "gated attention"])
-def test_the_tuning_only_workloads_match_their_plain_forms(name):
-    op = workloads.WORKLOADS.get(name, workloads.GATED_ATTENTION)
-    name = name if name in workloads.WORKLOADS else workloads.ATTENTION
-    case = workloads.op_case(name, op, cases.Setting((1, 5, 3, 8), torch.float16, device=DEVICE))
-    judge = sweep.Judge(case)
-    with workloads.KERNELS.scope():
-        assert judge.check(case.build(workloads.KERNELS, torch.float16)) < 2e-3
 
 
 def test_a_sweep_that_is_out_of_time_continues(bench, meter):
@@ -171,7 +188,7 @@ from kernels_bench.cases import Setting
 from kernels_bench.tune import precompile, workloads as w
 
 triton.runtime.driver.set_active(_AbsentCard("sm_90"))
-case = w.op_case("sigmoid_gate", w.WORKLOADS["sigmoid_gate"], Setting((1, 16, 8, 8), device="cpu"))
+case = w.op_case("sigmoid_gate", w.OPS["sigmoid_gate"], Setting((1, 16, 8, 8), device="cpu"))
 def call(config):
     with w.overriding({{{KEY!r}: config}}):
         case.build(w.KERNELS, torch.bfloat16).steps["forward_backward"]()

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fusedops import __main__ as command
-from fusedops import selfcheck
-from fusedops.runtime import launch
+from fusedops import cases
+from fusedops.runtime import launch, verdicts
 from tests.harness import DEVICE, needs_kernels
 
 BARE_IMPORT = """
@@ -48,14 +48,15 @@ def test_the_command_reports_and_passes(monkeypatch, capsys):
     status, text = run_command(monkeypatch, capsys)
     assert status == 0 and "All match." in text
     assert torch.__version__ in text and f"device: {DEVICE.type}" in text
-    assert all(f"  {op}: " in text and f"ok       {op}" in text for op in command.OPS)
+    assert all(f"  {op}: " in text and f"ok       {op}" in text for op in cases.OP_NAMES)
 
 
 @pytest.fixture
-def miscompiled(monkeypatch):
+def miscompiled(monkeypatch, tmp_path):
     """Only one op is checked, and its kernel writes nothing but zeros."""
-    cases = [case for case in selfcheck._cases() if case[0].startswith("gated_exchange")]
-    monkeypatch.setattr(selfcheck, "_cases", lambda: cases)
+    monkeypatch.setattr(cases, "OP_NAMES", ("gated_exchange",))
+    monkeypatch.setattr(verdicts, "known", {})
+    monkeypatch.setenv("FUSEDOPS_CACHE", str(tmp_path))
 
     def write_zeros(kernel, programs, args, options):
         if kernel.__name__ == "exchange_forward":
@@ -68,15 +69,6 @@ def miscompiled(monkeypatch):
 def test_the_command_fails_on_a_mismatch(miscompiled, monkeypatch, capsys):
     status, text = run_command(monkeypatch, capsys)
     assert status == 1 and "MISMATCH gated_exchange" in text and "FUSEDOPS_BACKEND=torch" in text
-
-
-@needs_kernels
-def test_the_check_before_training_raises_with_the_remedy(miscompiled):
-    with (
-        selfcheck.use_backend("triton"),
-        pytest.raises(RuntimeError, match="disagree.*gated_exchange.*--backend torch"),
-    ):
-        selfcheck.require_correct_kernels(DEVICE, [torch.float32])
 
 
 @needs_kernels

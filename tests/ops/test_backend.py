@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusedops
-from fusedops.runtime import backend, configs, hardware
+from fusedops.runtime import backend, configs, first_use, hardware
 from tests.harness import ON_GPU, launched, needs_kernels, random
 from tests.ops.calls import OPS, each_op, inputs_of
 
@@ -57,6 +57,7 @@ def gpu_map(monkeypatch):
     monkeypatch.setattr(hardware, "_why_kernels_cannot_run", lambda device_type: None)
     monkeypatch.setattr(hardware, "is_interpreting", lambda: False)
     monkeypatch.setattr(backend, "_explained", set())
+    monkeypatch.setattr(first_use, "objection", lambda op, x: None)
     x = torch.empty(2, 4, 8, 8)
     details = {name: getattr(x, name) for name in ("dtype", "shape", "stride", "numel", "element_size")}
     return SimpleNamespace(device=torch.device("cuda"), **details)
@@ -74,8 +75,7 @@ def test_auto_says_once_why_it_passes_over_the_kernels(gpu_map, monkeypatch, cap
 
 def test_auto_follows_a_measurement_that_puts_pytorch_ahead(gpu_map, monkeypatch):
     monkeypatch.setattr(hardware, "assumed_architecture", "sm_90")
-    monkeypatch.setattr(
-        configs, "table", lambda: {"sm_90": {"torch_ahead": [configs.size_class("gated_exchange", gpu_map)]}}
-    )
+    tunings = {"sm_90": configs.Tuning({}, frozenset([configs.size_class("gated_exchange", gpu_map)]))}
+    monkeypatch.setattr(configs, "tuning", tunings.get)
     assert not backend.runs_kernels("gated_exchange", gpu_map)
     assert backend.runs_kernels("dynamic_dilated_conv", gpu_map)
