@@ -172,7 +172,7 @@ def _layer_norm_inputs(s: Setting, layout: str) -> Inputs:
 OPS = {
     "hybrid_pool_diff_conv": Op(_pool_inputs, hybrid_pool_diff_conv, 7),
     "hybrid_pool_diff_conv (dense)": Op(functools.partial(_pool_inputs, dense=True), hybrid_pool_diff_conv, 7),
-    "hybrid_pool_diff_conv (rectified)": Op(_pool_inputs, lambda *x: pool_and_convolve(*x[:4], None, True)),
+    "hybrid_pool_diff_conv (rectified)": Op(_pool_inputs, functools.partial(pool_and_convolve, bias=None, rectify=True)),
     "hybrid_pool_diff_conv (biased)": Op(
         functools.partial(_pool_inputs, biased=True), hybrid_pool_diff_conv, checked=False
     ),

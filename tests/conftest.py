@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 
 import pytest
@@ -20,7 +21,10 @@ torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Or every full collection walks all that PyTorch has imported.
+    importlib.import_module("tests.harness")  # It hastens the interpreter, for the detectors' tests too.
+    # Tracing and interpreting make many small objects, and a full collection walks all that PyTorch has imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -124,7 +124,8 @@ def _judge_fusion(table: Table, name: str, layout: str, moved: float, kept: floa
 def _detector_fusions() -> Iterator[tuple[str, tuple[int, ...], torch.nn.Module]]:
     """Each fusion, and the shape of the maps that its detector hands it."""
     for name, size in workloads.DETECTORS.items():
-        model, shapes = workloads.detector(name), {}
+        model = workloads.detector(name)
+        shapes: dict[torch.nn.Module, torch.Size] = {}
         hooks = [
             fusion.register_forward_pre_hook(lambda fusion, maps, seen=shapes: seen.update({fusion: maps[0].shape}))
             for fusion in model.fusions.values()

@@ -87,7 +87,11 @@ class _RunLaunchers(TorchDispatchMode):
 def recording(architecture: str, on_call: Callable[..., None] | None = None) -> Iterator[list[Launch]]:
     """Collect the kernel launches made on meta tensors; `on_call` sees every PyTorch call beside them."""
     launches: list[Launch] = []
-    launch.interceptor = lambda *details: launches.append(Launch(*details, torch._C._current_graph_task_id() != -1))
+
+    def record(kernel: Any, programs: int, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        launches.append(Launch(kernel, programs, args, options, torch._C._current_graph_task_id() != -1))
+
+    launch.interceptor = record
     hardware.assumed_architecture = architecture
     try:
         with fusedops.use_backend("triton"), _RunLaunchers(on_call):
