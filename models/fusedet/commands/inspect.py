@@ -26,7 +26,8 @@ def command(
 ) -> None:
     """Show how a data set is read: its layout, counts and problems, and a sheet of pairs with their boxes."""
 
-    catalog = Catalog(data, DataOptions(**{"boxes": "oriented"} | data_options))  # drawn as they were labelled
+    data_options.setdefault("boxes", "oriented")  # so that they are drawn as they were labelled
+    catalog = Catalog(data, DataOptions(**data_options))
     sheet_file = claimed_file(out, Path("inspect.jpg"), (".jpg", ".jpeg", ".png"), overwrite)
     with sheet_file if pairs else nullcontext() as out:
         datasets, problems = report.index_all(catalog)

@@ -92,4 +92,4 @@ def aligned(planes: dict[str, np.ndarray], homography: Any, size: Sequence[int])
     coefficients = (backwards / backwards[2, 2]).ravel()[:8].tolist()
     source = Image.fromarray(plane.astype(np.float32))  # Pillow truncates whole numbers
     warped = source.transform((size[0], size[1]), Image.Transform.PERSPECTIVE, coefficients, Image.Resampling.BILINEAR)
-    return planes | {"thermal": np.rint(warped).astype(plane.dtype)[..., None]}
+    return planes | {"thermal": np.asarray(warped).round().astype(plane.dtype)[..., None]}

@@ -71,6 +71,14 @@ def _check_declared(
         )
 
 
+def _on_thermal(catalog: Catalog, entry: Entry, rgb: tuple[int, int], thermal: tuple[int, int]) -> bool:
+    """Whether the boxes were drawn on the thermal frame, given the sizes of the two."""
+    if rgb != thermal and (declared := catalog.declared_size(entry)) in (rgb, thermal):
+        return declared == thermal
+    said = catalog.options.labels == "thermal" and catalog.options.align is not None  # of a label that both share
+    return entry.drawn_on == "thermal" or not catalog.layout.registered or said
+
+
 def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
     boxes = catalog.read_boxes(entry.label_stem, entry.label)
     frame, heat, problems = probe_pair(entry.stem, entry.rgb, entry.thermal, catalog.options, catalog.sensor)
@@ -78,15 +86,12 @@ def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
     borders = layout.borders.get(frame.size, 0), layout.borders.get(heat.size, 0)
     size = frame.size[0] - 2 * borders[0], frame.size[1] - 2 * borders[0]
 
-    told = catalog.options.labels == "thermal" and align  # whose a shared label is matters only now
-    on_thermal = entry.drawn_on == "thermal" or not layout.registered or bool(told)
+    on_thermal = _on_thermal(catalog, entry, frame.size, heat.size)
     drawn_size, border = (heat.size, borders[1]) if on_thermal else (frame.size, borders[0])
     declared = catalog.declared_size(entry)
     if declared and boxes and declared not in (frame.size, heat.size):
         _check_declared(entry, declared, [frame.size, heat.size], boxes)
         problems.append(Problem("images of another size than their COCO file gives, boxes scaled to fit", entry.rgb))
-    if declared and frame.size != heat.size and declared in (frame.size, heat.size):
-        on_thermal = declared == heat.size
     normalised = layout.reader == "yolo" and not is_coco(entry.label or "")
     span = (1, 1) if normalised else tuple(side - 2 * border for side in declared or drawn_size)
     if align and on_thermal:

@@ -84,6 +84,7 @@ def test_format_1_takes_its_camera_from_the_runs_record(tmp_path):
         "bgr": True,
         "thermal_range": (7000, 9000),
         "palette": "auto",
+        "align": None,
     }
 
 
