@@ -64,6 +64,21 @@ def test_neighbours_that_one_tile_tells_apart_stay_apart():
     assert sorted(found["boxes"].tolist()) == objects.tolist()
 
 
+def test_a_second_fragment_of_one_object_is_dropped():
+    found = TILING.merged(
+        [
+            {
+                "boxes": torch.tensor(rows).float(),
+                "labels": torch.zeros(len(rows)).long(),
+                "scores": torch.tensor(scores),
+            }
+            for rows, scores in (([[105, 20, 200, 80], [105, 35, 200, 80]], [0.9, 0.4]), ([[5, 20, 140, 80]], [0.8]))
+        ],
+        (200, 300),
+    )
+    assert (found["boxes"].tolist(), found["scores"].tolist()) == ([[105, 20, 240, 80]], [pytest.approx(0.9)])
+
+
 @pytest.mark.parametrize("width", [4, 8])
 def test_empty_tiles_merge_to_nothing(width):
     found = TILING.merged(list(seen_in_tiles(np.zeros((0, width)), np.zeros(0, int), np.random.default_rng(0))), SIZE)

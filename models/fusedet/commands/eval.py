@@ -12,6 +12,7 @@ from fusedet.commands._model_options import Device, Images, NmsIou, Overwrite, S
 from fusedet.commands._tile_options import Tile, TileOverlap
 from fusedet.data import open_dataset
 from fusedet.data.dataset import PairedDataset
+from fusedet.data.options import DataOptions
 from fusedet.data.record import open_as_trained, warn_if_trained_on
 from fusedet.evaluation import SCORE_THRESHOLD, Scorer, plots, report, require_boxes
 from fusedet.evaluation.labels import labels_of_file, labels_of_set
@@ -89,7 +90,7 @@ def _file_job(path: Path, data: Path, flags: dict[str, Any]) -> _Job:
         _refuse_given(
             given, sorted(given.keys() - {"boxes", "classes"}), f"needs a data set, and {data} has labels only"
         )
-        labels = labels_of_file(data, given.get("classes"), given["boxes"])
+        labels = labels_of_file(data, given.get("classes"), DataOptions(**given).boxes)
     else:
         dataset = open_dataset(data, flags["split"], **given)
         labels, settings = labels_of_set(dataset), settings | _settings_of(dataset, flags["split"])

@@ -119,6 +119,8 @@ class Scorer:
         for verb, sensor in (("blank", blank), ("shift", "rgb" if shift else None)):
             if sensor is not None and sensor not in present:
                 raise ValueError(f"can't {verb} {sensor!r}; the data has {', '.join(present)}")
+        if shift != int(shift):
+            raise ValueError(f"shift must be a whole number of pixels, got {shift}")
         tiling = Tiling.of(model, tile_overlap, self.batch_size) if tile else None
         model = folded(model) if isinstance(model, Detector) else model
         results: dict[int, Comparison] = {}
@@ -128,7 +130,7 @@ class Scorer:
         with bar, detecting(model, score_threshold=score_threshold, nms_iou=nms_iou, max_detections=max_detections):
             task = bar.add_task("evaluating", total=sum(map(len, self.groups)))
             for samples in self._samples(tile):
-                scenes = [scene.shifted(shift).feeding((), present, blank) for _, scene, _ in samples]
+                scenes = [scene.shifted(int(shift)).feeding((), present, blank) for _, scene, _ in samples]
                 for (index, _, target), found in zip(samples, detect_in(model, scenes, tiling)):
                     with phase("scoring"):
                         truth = truth_of(target, dataset.frames[index] if isinstance(dataset, PairedDataset) else None)

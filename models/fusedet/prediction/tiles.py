@@ -59,7 +59,7 @@ class Tiling:
         clear = max(self.side * self.overlap / 4, 2 * touching)
         fragment = pieces.clearance <= touching
         trust = np.where(fragment, -1, pieces.scores * np.minimum(pieces.clearance / clear, 1))
-        groups = pieces.objects(~pieces.shown_elsewhere(fragment, clear))
+        groups = pieces.objects(~pieces.shown_elsewhere(fragment, clear), fragment)
         best = np.array([group[trust[group].argmax()] for group in groups], int)
         rows, scores = pieces.rows[best], np.array([pieces.scores[group].max() for group in groups])
         for place, group in enumerate(groups):
@@ -129,14 +129,16 @@ class _Pieces:
             same = iou > _SAME_OBJECT
             yield from zip((iou * self.scores[a] * self.scores[b])[same].tolist(), a[same].tolist(), b[same].tolist())
 
-    def objects(self, kept: np.ndarray) -> list[list[int]]:
+    def objects(self, kept: np.ndarray, fragment: np.ndarray) -> list[list[int]]:
         """The kept detections in groups. Two that one tile told apart are never joined."""
-        groups = {index: [index] for index in np.flatnonzero(kept).tolist()}
+        groups, spare = {index: [index] for index in np.flatnonzero(kept).tolist()}, set()
         for _, a, b in sorted(self._links(kept), reverse=True):
             if set(self.tile[groups[a]]).isdisjoint(self.tile[groups[b]]):
                 both = groups[a] + groups[b]
                 groups.update(dict.fromkeys(both, both))
-        return [group for index, group in groups.items() if index == group[0]]
+            else:  # a fragment that is left over is of an object that its tile has given already
+                spare |= {index for index in (a, b) if fragment[index]}
+        return [group for index, group in groups.items() if index == group[0] and (group[1:] or index not in spare)]
 
     def around(self, group: list[int]) -> np.ndarray:
         """The least box around these fragments."""
