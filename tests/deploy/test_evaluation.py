@@ -153,3 +153,15 @@ def test_a_shift_moves_rgb_alone():
     frames.modalities = ("thermal",)
     with pytest.raises(ValueError, match="can't shift 'rgb'; the data has thermal"):
         evaluate(model, frames, shift=3)
+
+
+def test_an_oriented_model_is_scored_on_corners_and_knows_what_is_difficult(make_run, tmp_path):
+    lines = "10 4 30 14 26 22 6 12 car 0\n30 4 40 9 38 13 28 8 car 1\n"
+    dataset = open_dataset(write(yolo_set(tmp_path, {"val": "a"}) / "labels/val/a.txt", lines).parents[2], "val")
+    model = load_model(make_run("cmee-n", size=32, width=1 / 16, boxes="oriented"))
+    coco_scores, dota_scores = (evaluate(model, dataset, rules=rules) for rules in ("coco", "dota"))
+    assert (coco_scores.oriented, coco_scores.per_class["car"].boxes, dota_scores.per_class["car"].boxes) == (
+        True,
+        2,
+        1,
+    )

@@ -1,9 +1,10 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.data.builders import noise, write
+from tests.data.builders import noise, voc, write
 
 KAIST = Path("/work/shared/data/kaist")
 PERSON, CAR = [4, 4, 10, 20], [20, 8, 16, 10]
@@ -181,3 +182,20 @@ def test_our_own_predictions_score_as_the_model_does(scored, fusedet, make_run, 
     assert direct["oriented"] == from_file["oriented"] == (boxes == "oriented")
     assert from_file["mAP50"] == pytest.approx(direct["mAP50"]) and 0.1 < direct["mAP50"] < 1
     assert from_file["confusion"] == direct["confusion"]
+
+
+def test_detections_are_in_the_pixels_of_a_bordered_file(scored, tmp_path):
+    for name, pixels in (("valimg", (712, 840, 3)), ("valimgr", (712, 840))):
+        write(tmp_path / f"set/val/{name}/a.jpg", np.full(pixels, 255, np.uint8))
+    write(tmp_path / "set/val/vallabelr/a.xml", voc(("car", (120, 108, 136, 118))))
+    assert (
+        scored([{"image_id": "a", "category_id": "car", "bbox": [120, 108, 16, 10], "score": 1}], tmp_path / "set")[
+            "mAP"
+        ]
+        == 1
+    )
+    content = labels(stems="xa") | {"annotations": rows((10, 20), (3, 7))}
+    with pytest.raises(ValueError, match="the size 48x32, and its labels are for 640x512"):
+        scored(content, tmp_path / "set")
+    content["images"][1] |= {"width": 640, "height": 512}
+    assert scored(content, tmp_path / "set")["mAP"] == 1

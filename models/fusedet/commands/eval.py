@@ -65,9 +65,8 @@ def _model_job(run: Path, data: Path, flags: dict[str, Any]) -> _Job:
     dataset = dataset.subset(_fitting(dataset.stems, flags["stems"]))
     warn_if_trained_on(run, dataset)
     require_boxes(dataset)
-    options = {name: flags[name] for name in ("rules", "blank", "tile", "tile_overlap")} | {
-        "shift": flags["shift"] or 0
-    }
+    options = {name: flags[name] for name in ("rules", "blank", "tile", "tile_overlap")}
+    options["shift"] = flags["shift"] or 0
     settings = {"run": str(run.resolve()), "model": model.config.name, **_settings_of(dataset, flags["split"])}
     settings |= {"conf": conf, "nms_iou": model.nms_iou, "max_detections": most, "size": model.size}
     settings |= {"blank": flags["blank"], "shift": flags["shift"]}

@@ -26,7 +26,7 @@ _named = partial(typer.Option, rich_help_panel="A named model, as in train")
 
 def _model(run_or_model: str, size: int | None, options: dict[str, Any]) -> Detector:
     if run_or_model in list_models():
-        return create_model(run_or_model, **{"num_classes": _CLASSES, "size": size} | options)
+        return create_model(run_or_model, options.pop("num_classes", _CLASSES), size=size, **options)
     if not Path(run_or_model).exists():
         raise FileNotFoundError(
             f"{run_or_model} is neither a run, a weights file nor one of {', '.join(list_models())}"
@@ -73,8 +73,8 @@ def command(
     backbone: Annotated[str | None, _named()] = None,
 ) -> None:
     """Count a model's parameters and GFLOPs, and measure its latency and memory."""
-    options = {"num_classes": num_classes, "fusion": fusion, "stages": stages, "modalities": modalities}
-    options |= {"streams": streams, "boxes": boxes, "width": width, "heads": heads}  # type: ignore[dict-item]
+    options: dict[str, Any] = {"num_classes": num_classes, "fusion": fusion, "stages": stages, "modalities": modalities}
+    options |= {"streams": streams, "boxes": boxes, "width": width, "heads": heads}
     options |= {"kv_stride": kv_stride, "backbone": backbone}
     if dtype not in _DTYPES:
         raise ValueError(f"unknown dtype {dtype!r}; choose from {', '.join(_DTYPES)}")

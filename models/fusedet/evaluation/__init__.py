@@ -148,7 +148,7 @@ class Scorer:
 
 def _read_for(model: Detector, dataset: PairedDataset) -> PairedDataset:
     defaults, own = DataOptions(), dataset.options
-    trained = model.config.camera | {"boxes": model.config.boxes}
+    trained: dict[str, Any] = model.config.camera | {"boxes": model.config.boxes}
     changes = {name: value for name, value in trained.items() if getattr(own, name) == getattr(defaults, name)}
     options = replace(own, **changes)
     if (options.align, options.boxes) != (own.align, own.boxes):  # these move the boxes

@@ -10,9 +10,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from fusedet.boxes import Size
+from fusedet.nets.backbones.encoder import Encoder
 from fusedet.nets.detector import Detector
 from fusedet.nets.folding import folded
 from fusedet.prediction.inference import detecting
@@ -32,8 +34,13 @@ def _noise(model: Detector, frame: Size, batch: int) -> torch.Tensor:
     return torch.rand(batch, channels, *frame, generator=torch.Generator().manual_seed(0)).to(model.mean)
 
 
+def _fusions(model: Detector) -> list[nn.Module]:
+    encoder = next(module for module in model.modules() if isinstance(module, Encoder))
+    return [*encoder.fusions.values(), *encoder.thermal_event_fusions.values()]
+
+
 def count_parameters(model: Detector) -> dict[str, int]:
-    parts = {"all": [model], "fusion": model.fusions.values()}
+    parts = {"all": [model], "fusion": _fusions(model)}
     return {name: sum(p.numel() for module in own for p in module.parameters()) for name, own in parts.items()}
 
 
@@ -47,7 +54,7 @@ def count_flops(model: Detector, frame: Size) -> dict[str, int]:
     # PyTorch's counter knows a GPU's attention only.
     counter = FlopCounterMode(display=False, custom_mapping={_CPU_ATTENTION: _attention_flops})
     with ExitStack() as stack:
-        for fusion in model.fusions.values():
+        for fusion in _fusions(model):
             for register in (fusion.register_forward_pre_hook, fusion.register_forward_hook):
                 register(lambda *_: marks.append(counter.get_total_flops()))
         for context in (use_backend("torch"), detecting(model, score_threshold=_CONF), counter):

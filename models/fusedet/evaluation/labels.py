@@ -68,7 +68,9 @@ def _truth_of_boxes(boxes: Sequence[Box], class_map: ClassMap, kind: str) -> Tru
             kept.append(box)
             labels.append(label)
     types = {"crowd": bool, "difficult": bool, "occlusion": int}
-    flags = {name: np.array([getattr(box, name) for box in kept], dtype) for name, dtype in types.items()}
+    flags: dict[str, np.ndarray] = {
+        name: np.array([getattr(box, name) for box in kept], dtype) for name, dtype in types.items()
+    }
     return Truth.of(rows_from(kept, kind), np.array(labels), **flags)
 
 

@@ -90,7 +90,9 @@ def score(images: Sequence[Comparison], classes: Sequence[str], rules: str, stem
     }
     return Scores(
         *_averages(precision),
-        *map(_mean, at_best),  # type: ignore[misc]
+        precision=_mean(at_best[0]),
+        recall=_mean(at_best[1]),
+        f1=_mean(at_best[2]),
         threshold=threshold,
         images=len(images),
         rules=rules,

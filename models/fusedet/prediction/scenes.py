@@ -112,4 +112,4 @@ def _part(plane: np.ndarray, size: Size, window: Window) -> Tensor:
     box = (*(low - start), *np.minimum(high - start, source.shape[:0:-1]))
     shape = window.right - window.left, window.bottom - window.top
     resized = [Image.fromarray(channel).resize(shape, Image.Resampling.BILINEAR, box) for channel in source.numpy()]
-    return torch.from_numpy(np.stack(resized)).clamp_(0, 1)
+    return torch.from_numpy(np.array(resized)).clamp_(0, 1)
