@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedet import create_model
-from fusedet.evaluation.cost import count_flops
+from fusedet.evaluation.cost import count_flops, measure
 from fusedops import use_backend
 
 TINY = {"width": 1 / 16, "size": 64}
@@ -32,10 +32,19 @@ def test_attention_and_the_ops_are_counted_on_any_backend():
     assert counted["fusion"] - plain["fusion"] == 2 * 2 * tokens * channels * (convolutions + taps + pooling)
 
 
+def test_the_two_stage_detector_is_measured_in_16_bits():
+    model = create_model("trimodal-b0", 1, modalities="thermal")
+    model.rpn._post_nms_top_n["testing"] = 2
+    memory = measure(model, (32, 32), 1, torch.bfloat16, 0)["memory_bytes"]
+    assert memory["weights"] >= 4 * sum(p.numel() for p in model.parameters()) and memory["peak_of_a_call"] > 0
+
+
 def test_the_command_reports_a_run(fusedet, make_run, tmp_path, monkeypatch):
     monkeypatch.setattr("fusedet.commands.profile.is_interpreting", lambda: False)
     run = make_run("cmee-n", **TINY)
-    output = fusedet("profile", run, "--frame", 80, 40, "--seconds", 0.01, "--device", "cpu", "--out", tmp_path)
+    output = fusedet(
+        "profile", run, "--frame", 80, 40, "--seconds", 0.01, "--device", "cpu", "--dtype", "bf16", "--out", tmp_path
+    )
     saved = json.loads((tmp_path / "profile.json").read_text())
     parameters = sum(p.numel() for p in create_model("cmee-n", 2, **TINY).parameters())
     assert (saved["input"], saved["parameters"]["all"]) == ([64, 32], parameters)

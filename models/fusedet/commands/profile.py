@@ -96,7 +96,7 @@ def command(
         threads = f"{place} ({torch.get_num_threads()} threads)"
         cost |= {"device": torch.cuda.get_device_name(place) if place.type == "cuda" else threads, "dtype": dtype}
         cost |= {"batch": batch, "backend": get_backend(), "torch": torch.__version__}
-        cost |= measure(model.to(place, _DTYPES[dtype]), (down, across), batch, seconds)
+        cost |= measure(model.to(place), (down, across), batch, _DTYPES[dtype], seconds)
         _print_measured(cost)
     if out is not None:
         with claimed_file(out, Path("profile.json"), [".json"], overwrite) as path:

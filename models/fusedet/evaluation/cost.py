@@ -6,7 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -92,11 +92,16 @@ def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
     return max(itertools.accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
 
 
-def measure(model: Detector, frame: Size, batch: int, seconds: float) -> dict[str, Any]:
+def measure(model: Detector, frame: Size, batch: int, dtype: torch.dtype, seconds: float) -> dict[str, Any]:
     """The time and memory of one call on a batch of noise that is already on the model's device."""
-    model = folded(model)
+    mixed = dtype != torch.float32 and not model.one_stage  # torchvision's proposals need float32
+    model = folded(model).to(torch.float32 if mixed else dtype)
     images, device = _noise(model, frame, batch), model.mean.device
-    with detecting(model, score_threshold=_CONF), torch.cuda.device(device if device.type == "cuda" else -1):
+    with (
+        detecting(model, score_threshold=_CONF),
+        torch.cuda.device(device if device.type == "cuda" else -1),
+        torch.autocast(device.type, dtype) if mixed else nullcontext(),
+    ):
         pixels, _ = model.prepare([model.pick_channels(image) for image in images])
         calls = {"network": lambda: model.decode(pixels), "whole_call": lambda: model(images)}
         latency = {name: _milliseconds(call, device, seconds) for name, call in calls.items()}
