@@ -40,7 +40,7 @@ def _fusions(model: Detector) -> list[nn.Module]:
 
 
 def count_parameters(model: Detector) -> dict[str, int]:
-    parts = {"all": [model], "fusion": _fusions(model)}
+    parts: dict[str, list[nn.Module]] = {"all": [model], "fusion": _fusions(model)}
     return {name: sum(p.numel() for module in own for p in module.parameters()) for name, own in parts.items()}
 
 
