@@ -36,3 +36,18 @@ def seeded():
 def own_verdicts(tmp_path_factory):
     """Tests spoil kernels on purpose, which the user's cache must not remember."""
     os.environ["FUSEDOPS_CACHE"] = str(tmp_path_factory.mktemp("fusedops"))
+
+
+@pytest.fixture
+def narrow_strips(monkeypatch):
+    """For tests of what surrounds the kernels. The interpreter pays for each of a thread's columns, not for threads."""
+    from fusedops.runtime import configs
+
+    def narrowed(key, config):
+        packs_pairs = key.startswith("dynamic_conv") and key.endswith("/16")
+        is_strip = {"columns", "rows", "unroll"} <= config.keys() and not packs_pairs
+        return config | {"columns": 1, "unroll": 1, "warps": 8} if is_strip else config
+
+    if not torch.cuda.is_available():
+        defaults = {key: narrowed(key, config) for key, config in configs.defaults().items()}
+        monkeypatch.setattr(configs, "defaults", lambda: defaults)

@@ -52,11 +52,13 @@ def overriding(chosen: dict[str, configs.Config]) -> Iterator[list[str]]:
 def timed_uses(
     meter: Meter, keys: Sequence[str], batch: int, maps: Sequence[Sequence[int]], attention: Sequence[Sequence[int]]
 ) -> dict[str, list[Use]]:
-    """Each entry's calls: its op's usual one or, if that never reads it, the first other one in the table that does."""
+    """Each entry's calls: its op's usual ones or, if those never read it, the first other in the table that does."""
     uses: dict[str, list[Use]] = {}
-    for name in dict.fromkeys([*OP_NAMES, *OPS]):
+    # Which of attention's kernels does the work depends on the norms, so both cases are timed.
+    usual = [*OP_NAMES, f"{ATTENTION} (large norms)"]
+    for names in [usual, *([name] for name in OPS if name not in usual)]:
         for dtype in _dtypes(torch.bfloat16, torch.float16, unread := [key for key in keys if key not in uses]):
-            uses = _uses(unread, _cases([name], meter, dtype, batch, maps, attention)) | uses
+            uses = _uses(unread, _cases(names, meter, dtype, batch, maps, attention)) | uses
     return uses
 
 

@@ -14,7 +14,7 @@ from tests.detect.training.recording import RecordedGraphs
 
 
 def test_every_block_agrees_with_its_plain_form_and_is_timed(bench):
-    code, document = bench("blocks", "--shape", 16, 6, 7, "--layout", "channels_last")
+    code, document = bench("blocks", "--shape", 32, 6, 7, "--layout", "channels_last")
     assert code == 0
     assert {row["name"] for row in document["rows"]} == set(cases.BLOCKS)
     assert {(row["variant"], row["status"]) for row in document["rows"]} == {
