@@ -117,7 +117,7 @@ def _attend(*x: Tensor) -> Inputs:
 
 def _packed_inputs(s: Setting) -> Inputs:
     batch, tokens, heads, width = s.shape
-    a, b = (s.leaf(batch, count, 3, heads, width) for count in (tokens, tokens + 3))
+    a, b = (s.leaf(batch, count, 3, heads, width) for count in (tokens, tokens + 4))
     return a, b, s.leaf(*s.shape), s.weight(heads, width)
 
 

@@ -1,5 +1,6 @@
 import gc
 import importlib
+import logging
 import os
 
 import pytest
@@ -18,6 +19,10 @@ torch.set_num_threads(1)
 
 # Exact forms on a GPU must not round to TF32.
 torch.backends.cudnn.allow_tf32 = False
+
+# pytest gives every logger a handler, and with one on this logger torch.compile prints each graph that it makes.
+if "TORCH_TRACE" not in os.environ:
+    logging.getLogger("torch.__trace").addHandler = lambda handler: None
 
 
 def pytest_collection_finish():
