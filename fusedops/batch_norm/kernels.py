@@ -1,4 +1,7 @@
-"""Kernels of activation(z) + residual, where z = weight * unit + bias and unit = (x - mean) / √(variance + eps)."""
+"""Kernels of activation(z) + residual, where z = weight * unit + bias and unit = (x - mean) / √(variance + eps).
+
+A gate's activation is sigmoid(z) * residual. Only then does backward get the residual, as `gated`.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +16,7 @@ from fusedops.frames.tiles import (
     find_tile,
     load_channels,
     load_tile,
+    moves_vectors,
     pixel_view,
     run_kernel,
     run_length,
@@ -48,12 +52,15 @@ def _load_norm(norm, tile):
 
 
 @triton.jit
-def _gradient_of_z(grad, z, ACTIVATION: tl.constexpr):
+def _gradient_of_z(grad, z, gated, tile, skip, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         gate = tl.sigmoid(z)
         grad *= gate * (1 + z * (1 - gate))
     elif ACTIVATION == "relu":
         grad = tl.where(z <= 0, 0.0, grad)
+    elif ACTIVATION == "gate":
+        gate = tl.sigmoid(z)
+        grad *= load_tile(gated, tile, skip) * gate * (1 - gate)
     return grad
 
 
@@ -80,7 +87,8 @@ def batch_norm_forward(
     elif ACTIVATION == "relu":
         z = tl.where(z <= 0, 0.0, z)  # A NaN stays.
     if residual is not None:
-        z += load_tile(residual, tile)
+        added = load_tile(residual, tile)
+        z = added + (added * tl.sigmoid(z) if ACTIVATION == "gate" else z)
     store_tile(out, tile, z)
 
 
@@ -88,6 +96,7 @@ def batch_norm_forward(
 def batch_norm_sums(
     grad,
     x,
+    gated,
     norm,
     to_weight,
     to_bias,
@@ -109,7 +118,7 @@ def batch_norm_sums(
     for first in tl.range(0, run_length(tile, PIXELS * repeats), PIXELS, num_stages=3):
         skip = tl.multiple_of(first, PIXELS)
         centred = load_tile(x, tile, skip) - mean
-        to_z = _gradient_of_z(load_tile(grad, tile, skip), centred * gain + shift, ACTIVATION)
+        to_z = _gradient_of_z(load_tile(grad, tile, skip), centred * gain + shift, gated, tile, skip, ACTIVATION)
         weighted += to_z * centred
         plain += to_z
     store_run(to_weight, tile, PIXELS * repeats, tl.sum(weighted * inverse, 1))
@@ -120,9 +129,11 @@ def batch_norm_sums(
 def batch_norm_backward(
     grad,
     x,
+    gated,
     norm,
     sums,
     grad_x,
+    grad_gated,
     share,
     channels,
     pixels,
@@ -139,11 +150,19 @@ def batch_norm_backward(
     incoming, values = load_tile(grad, tile), load_tile(x, tile)
     mean, inverse, gain, shift = _load_norm(norm, tile)
     centred = values - mean
-    to_z = _gradient_of_z(incoming, centred * gain + shift, ACTIVATION)
+    z = centred * gain + shift
+    to_z = _gradient_of_z(incoming, z, gated, tile, 0, ACTIVATION)
+    if grad_gated is not None:
+        store_tile(grad_gated, tile, incoming + incoming * tl.sigmoid(z))
     if sums is not None:
         slope = load_channels(sums[0], 0, tile)[:, None] * share * inverse
         to_z -= centred * slope + load_channels(sums[1], 0, tile)[:, None] * share
     store_tile(grad_x, tile, to_z * gain)
+
+
+def _tiles(name: str, x: Tensor, *others: Tensor | None) -> Tiles:
+    """The configs are as large as fits in registers when whole vectors move."""
+    return Tiles(name, x).spread(1 if all(moves_vectors(map_) for map_ in (x, *others) if map_ is not None) else 4)
 
 
 def forward(
@@ -160,7 +179,12 @@ def forward(
 ) -> None:
     norm = Norm(dense(mean), dense(variance), dense(weight), dense(bias), eps)
     arguments = (pixel_view(x), norm, pixel_view(residual), pixel_view(outputs[0]))
-    Tiles("batch_norm_forward", x).launch(batch_norm_forward, *arguments, ACTIVATION=activation)
+    _tiles("batch_norm_forward", x, residual, *outputs).launch(batch_norm_forward, *arguments, ACTIVATION=activation)
+
+
+def joined_forward(outputs: list[Tensor], x: list[Tensor], *others: list[Any]) -> None:
+    for place, *arguments in zip(outputs[0].split([part.shape[1] for part in x], dim=1), x, *others):
+        forward([place], *arguments)
 
 
 def backward(
@@ -169,6 +193,7 @@ def backward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
+    gated: Tensor | None,
     mean: Tensor | None,
     variance: Tensor | None,
     from_batch: bool,
@@ -176,17 +201,20 @@ def backward(
     activation: str,
     needs: list[bool],
 ) -> None:
-    grad_x, *affine = outputs
-    inputs = (pixel_view(grad), pixel_view(x), Norm(dense(mean), dense(variance), dense(weight), dense(bias), eps))
+    grad_x, *affine, grad_gated = outputs
+    norm = Norm(dense(mean), dense(variance), dense(weight), dense(bias), eps)
+    inputs = (*map(pixel_view, (grad, x, gated)), norm)
     sums = None
     if needs[1] or needs[2] or (needs[0] and from_batch):
-        tiles = Tiles("batch_norm_sums", x)
+        tiles = _tiles("batch_norm_sums", x, grad, gated)
         partials = [tiles.empty_runs() for _ in affine]
         tiles.launch(batch_norm_sums, *inputs, *partials, tiles.repeats, ACTIVATION=activation)
         sums = _add_up(partials, affine)
-    if grad_x is not None:
-        arguments = (*inputs, sums if from_batch else None, pixel_view(grad_x), x.shape[1] / max(x.numel(), 1))
-        Tiles("batch_norm_backward", x).launch(batch_norm_backward, *arguments, ACTIVATION=activation)
+    if needs[0] or needs[3]:
+        share = x.shape[1] / max(x.numel(), 1)
+        arguments = (*inputs, sums if from_batch else None, pixel_view(grad_x), pixel_view(grad_gated), share)
+        tiles = _tiles("batch_norm_backward", x, grad, gated).spread(1 if gated is None else 2)
+        tiles.launch(batch_norm_backward, *arguments, ACTIVATION=activation)
 
 
 def _add_up(partials: list[Tensor], gradients: list[Tensor | None]) -> tuple[Tensor, ...]:

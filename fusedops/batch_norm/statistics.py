@@ -77,6 +77,7 @@ def batch_norm_finish(
     variance,
     running_mean,
     running_var,
+    batches,
     momentum,
     total,
     channels,
@@ -89,7 +90,7 @@ def batch_norm_finish(
     """variance = spread / total, and the running statistics move toward the mean and spread / (total - 1).
 
     A program owns some channels and merges all their runs, so the order is fixed. A run is `span` pixels long, unless
-    its sample ends first.
+    its sample ends first. Counting the batch here saves a launch.
     """
     channel = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     mask = channel < channels
@@ -105,20 +106,30 @@ def batch_norm_finish(
     tl.store(variance + channel, spread / total, mask)
     _blend(running_mean, channel, mask, centre, momentum)
     _blend(running_var, channel, mask, spread / (total - 1), momentum)
+    if batches is not None:
+        first_program = tl.program_id(0) == 0
+        tl.store(batches, tl.load(batches, first_program, 0) + 1, first_program)
 
 
 def measure(
-    outputs: list[Tensor], x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, momentum: float
+    outputs: list[Tensor],
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    momentum: float,
+    batches: Tensor | None = None,
 ) -> None:
     batch, channels, height, width = x.shape
     if batch == 0:  # As in PyTorch, the running statistics stay.
         torch._foreach_zero_(outputs)
+        if batches is not None:
+            batches.add_(1)
         return
     tiles = Tiles("batch_norm_statistics", x)
     partials = [tiles.empty_runs() for _ in range(2)]
     tiles.launch(batch_norm_statistics, pixel_view(x), *partials, tiles.repeats)
     running = [None if buffer is None else (buffer, buffer.stride(0)) for buffer in (running_mean, running_var)]
     sizes = (channels, len(partials[0]), tiles.options["PIXELS"] * tiles.repeats, height * width)
-    arguments = (*partials, *outputs, *running, momentum, float(batch * height * width), *sizes)
+    arguments = (*partials, *outputs, *running, batches, momentum, float(batch * height * width), *sizes)
     options = {"BLOCK": FINISH_CHANNELS, "RUNS": FINISH_RUNS, "num_warps": 4}
     launch(batch_norm_finish, ceil_div(channels, FINISH_CHANNELS), x.device, *arguments, **options)

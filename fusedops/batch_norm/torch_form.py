@@ -29,10 +29,6 @@ def norm_act(
     dtype = torch.promote_types(x.dtype, torch.float32) if running_mean is None else running_mean.dtype
     weight, bias = (None if parameter is None else parameter.to(dtype) for parameter in (weight, bias))
     out = F.batch_norm(x, running_mean, running_var, weight, bias, training, momentum, eps)
-    return in_layout_of(activate(out, activation, residual), x)
-
-
-def activate(x: Tensor, activation: str | None, residual: Tensor | None) -> Tensor:
     if activation is not None:
-        x = F.silu(x) if activation == "silu" else changeable_relu(x)
-    return x if residual is None else x + residual
+        out = F.silu(out) if activation == "silu" else changeable_relu(out)
+    return in_layout_of(out if residual is None else out + residual, x)

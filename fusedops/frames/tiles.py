@@ -16,6 +16,7 @@ run_kernel = triton.jit(do_not_specialize=["pixels", "width", "repeats"])
 
 # A shorter run would spend more on reducing across threads, and on its partial result, than on reading.
 SHORTEST_RUN = 4
+MOST_WARPS = 16
 
 
 class PixelView(NamedTuple):
@@ -26,19 +27,28 @@ class PixelView(NamedTuple):
     flat: Any  # Compile-time: the rows follow on from each other.
     pixel: Any  # Compile-time.
     align: Any  # Compile-time: this many adjacent pixels can be moved as one vector.
+    group: Any  # Compile-time: and this many adjacent channels, where their count is no multiple of 16 to say so.
 
 
 def pixel_view(x: Tensor | None) -> PixelView | None:
     if x is None:
         return None
     batch, channel, row, column = x.stride()
-    height, width = x.shape[2:]
+    channels, height, width = x.shape[1:]
     column = row if width == 1 else column
     flat = height == 1 or row == width * column
     align = math.gcd(8, height * width, batch, channel) if flat and column == 1 else 1
-    return PixelView(
-        x, batch, channel, 0 if flat else row, tl.constexpr(flat), tl.constexpr(column), tl.constexpr(align)
-    )
+    group = math.gcd(8, channels, batch) if flat and channel == 1 and channels % 16 else 1
+    return PixelView(x, batch, channel, 0 if flat else row, *map(tl.constexpr, (flat, column, align, group)))
+
+
+def moves_vectors(x: Tensor) -> bool:
+    """Whether a thread can take x's elements eight at a time. If not, it holds an address for each."""
+    batch, channel, row, column = x.stride()
+    channels, height, width = x.shape[1:]
+    if channel == 1:
+        return math.gcd(8, channels, batch, row, column) == 8
+    return column == 1 and row == width and math.gcd(8, height * width, batch, channel) == 8
 
 
 class Tiles:
@@ -61,6 +71,12 @@ class Tiles:
         self.programs = batch * self.across_channels * self.across_pixels
         self.options = {"CHANNELS": tile_channels, "PIXELS": tile_pixels, "num_warps": config["warps"]}
         self.options |= register_limit(x.device, config["warps"])
+
+    def spread(self, factor: int) -> "Tiles":
+        """Share each tile among `factor` times the threads, for a launch that needs more registers an element."""
+        warps = min(factor * self.options["num_warps"], MOST_WARPS)
+        self.options |= {"num_warps": warps} | register_limit(self.x.device, warps)
+        return self
 
     def empty_runs(self) -> Tensor:
         """A float32 (runs, C) table for `store_run`."""
@@ -96,14 +112,15 @@ def find_tile(channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.conste
 
 @triton.jit
 def _address(view, tile, pixel):
-    planes = tile.batch * view.batch + tile.channel.to(tl.int64) * view.channel
+    planes = tile.batch * (view.batch // view.group * view.group) + tile.channel.to(tl.int64) * view.channel
     if view.align > 1:
         planes = planes // view.align * view.align
     if view.flat:
         within = pixel.to(tl.int64) * view.pixel
     else:
         within = (pixel // tile.width).to(tl.int64) * view.row + (pixel % tile.width).to(tl.int64) * view.pixel
-    mask = (tile.channel < tile.channels)[:, None] & (pixel < tile.pixels // view.align * view.align)[None, :]
+    channels = tile.channels // view.group * view.group
+    mask = (tile.channel < channels)[:, None] & (pixel < tile.pixels // view.align * view.align)[None, :]
     return view.pointer + planes[:, None] + within[None, :], mask
 
 

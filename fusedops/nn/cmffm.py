@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fusedops.batch_norm.tails import Bias
 from fusedops.layer_norm import joined_updates
 from fusedops.nn.attention import ContextAttention, TokenAttention
 from fusedops.nn.common import NormLayer, Pair, reduced, two_maps
@@ -84,10 +85,9 @@ class CMFFM(nn.Module):
             return self.shortcut(joint), self.reduce(joint)
         assert self.reduce.bias is not None
         weight = torch.cat([self.shortcut.weight, self.reduce.weight])
-        both = F.conv2d(joint, weight, F.pad(self.reduce.bias, (self.channels, 0)))
-        shortcut, local = both.split([self.channels, self.reduce.out_channels], dim=1)
-        # A copy, or backward would keep the shortcut alive too.
-        return shortcut, local.contiguous(memory_format=torch.channels_last)
+        shortcut, local = F.conv2d(joint, weight).split([self.channels, self.reduce.out_channels], dim=1)
+        # The bias would cost a pass over both. Here it also makes a copy, or backward would keep the shortcut alive.
+        return shortcut, Bias(self.reduce.bias)(local)
 
 
 def _narrowed(layer: Any, tokens: Tensor) -> Tensor:

@@ -3,7 +3,16 @@
 from fusedops.depthwise import depthwise_conv3x3
 from fusedops.layer_norm import add_layer_norm
 from fusedops.nn.folding import folded
-from fusedops.nn.sequential import sequential
+from fusedops.nn.sequential import Branch, concatenated, forked, sequential
 from fusedops.sigmoid_gate import sigmoid_gate
 
-__all__ = ["add_layer_norm", "depthwise_conv3x3", "folded", "sequential", "sigmoid_gate"]
+__all__ = [
+    "Branch",
+    "add_layer_norm",
+    "concatenated",
+    "depthwise_conv3x3",
+    "folded",
+    "forked",
+    "sequential",
+    "sigmoid_gate",
+]

@@ -36,6 +36,7 @@ CHAINS = {
     "statistics held still": (lambda: [untracked(BatchNorm2d(4)), SiLU()], False, 1, 0),
     "norm alone": (lambda: [BatchNorm2d(4)], False, 0, 0),
     "cumulative average": (lambda: [BatchNorm2d(4, momentum=None), SiLU()], True, 0, 0),
+    "cumulative, frozen": (lambda: [BatchNorm2d(4, momentum=None).eval(), SiLU()], True, 1, 0),
     "synchronised": (lambda: [SyncBatchNorm(4), ReLU(), depthwise(), ReLU()], True, 0, 1),
     "hooked norm": (lambda: [hooked(BatchNorm2d(4)), SiLU()], True, 0, 0),
     "hooked activation": (lambda: [BatchNorm2d(4), hooked(SiLU())], True, 0, 0),
@@ -66,6 +67,15 @@ def test_a_residual_of_another_shape_or_dtype_is_added_as_pytorch_does(residual)
     layers, x = torch.nn.Sequential(BatchNorm2d(4), SiLU()).to(DEVICE), random(2, 4, 3, 5)
     with fusedops.use_backend("triton"):
         torch.testing.assert_close(sequential(layers, x, residual(x)), residual(x) + layers(x), atol=1e-5, rtol=1e-5)
+
+
+@needs_kernels
+@pytest.mark.parametrize("batch", [0, 2])
+def test_a_batch_is_counted_once_however_many_programs_finish(batch):
+    layers = nn.Sequential(BatchNorm2d(20), SiLU()).to(DEVICE)
+    with fusedops.use_backend("triton"):
+        layers(random(batch, 20, 2, 2))
+    assert layers[0].num_batches_tracked == 1
 
 
 @needs_kernels

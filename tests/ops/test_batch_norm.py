@@ -66,6 +66,14 @@ def test_several_channel_blocks_and_runs_with_ragged_ends(layout, monkeypatch):
 
 
 @needs_kernels
+@pytest.mark.parametrize("gap", [0, 2])
+def test_channels_that_move_in_eights_whether_or_not_the_samples_do(gap):
+    samples = random(2, 3 * 5 * 24 + gap)[:, : 3 * 5 * 24]
+    x = samples.unflatten(1, (3, 5, 24)).permute(0, 3, 1, 2)
+    holds([x, random(24), random(24)], "triton", check_addresses=True)
+
+
+@needs_kernels
 @each_layout
 @pytest.mark.parametrize(("mean", "corner"), [(800, 0), (0, 3000), (800, -800)])
 def test_the_variance_survives_a_large_mean_and_a_hot_corner(layout, mean, corner):

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from fusedet.nets.backbones.encoder import Stream
 from fusedops.nn import Sequential
-from fusedops.nn.functional import sequential
+from fusedops.nn.functional import Branch, concatenated, forked, sequential
 from fusedops.runtime.layout import poolable
+from fusedops.runtime.precision import without_autocast
 
 
 def conv(inputs: int, outputs: int, kernel: int = 1, stride: int = 1) -> nn.Module:
@@ -37,10 +38,11 @@ class CSPBlock(nn.Module):
         self.merge = conv(outputs, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        deep = self.enter(x)
+        deep, bypass = forked([self.enter, self.bypass], x)
         for bottleneck in self.chain:
-            deep = sequential([bottleneck], deep, deep if self.residual else None)
-        return self.merge(torch.cat([deep, self.bypass(x)], dim=1))
+            x = sequential(*deep)
+            deep = Branch([bottleneck], x, x if self.residual else None)
+        return self.merge(concatenated(deep, bypass))
 
 
 class PyramidPooling(nn.Module):
@@ -93,10 +95,12 @@ class PAN(nn.Module):
         context_32 = self.narrow_32(maps[2])
         context_16 = self.narrow_16(self.top_down_16(_doubled_beside(context_32, maps[1])))
         out_8 = self.top_down_8(_doubled_beside(context_16, maps[0]))
-        out_16 = self.bottom_up_16(torch.cat([self.halve_8(out_8), context_16], dim=1))
-        out_32 = self.bottom_up_32(torch.cat([self.halve_16(out_16), context_32], dim=1))
+        out_16 = self.bottom_up_16(concatenated(Branch([self.halve_8], out_8), Branch([], context_16)))
+        out_32 = self.bottom_up_32(concatenated(Branch([self.halve_16], out_16), Branch([], context_32)))
         return [out_8, out_16, out_32]
 
 
 def _doubled_beside(coarse: Tensor, fine: Tensor) -> Tensor:
-    return torch.cat([F.interpolate(coarse, scale_factor=2.0), fine], dim=1)
+    with without_autocast(coarse):  # CUDA's would widen these copies to float32, and the whole concatenation with them.
+        doubled = F.interpolate(coarse, scale_factor=2.0)
+    return torch.cat([doubled, fine], dim=1)
