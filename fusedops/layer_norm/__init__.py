@@ -23,7 +23,7 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, ep
     weight = arguments.parameter("weight", weight, x, x.shape[2:])
     bias = arguments.parameter("bias", bias, x, x.shape[2:])
     eps = arguments.number("eps", eps)
-    if _runs_kernels(x):
+    if runs_norm_kernels(x):
         return residual_norm(x, residual, weight, bias, eps)[0]
     return F.layer_norm(x + residual, (int(x.shape[2]),), weight.to(x.dtype), bias.to(x.dtype), eps).to(x.dtype)
 
@@ -32,7 +32,7 @@ def joined_updates(tokens: Sequence[Tensor], hidden: Sequence[Tensor], linears: 
     """norm(tokens + linear(hidden)) for two streams, side by side along the channels."""
     streams = list(zip(tokens, hidden, linears, norms))
     stock = all(is_linear(linear, biased=True) for linear in linears) and is_stock(nn.LayerNorm, *norms)
-    if not (stock and all(norm.bias is not None for norm in norms) and _runs_kernels(tokens[0])):
+    if not (stock and all(norm.bias is not None for norm in norms) and runs_norm_kernels(tokens[0])):
         return torch.cat([norm(linear(h) + x).to(x.dtype) for x, h, linear, norm in streams], dim=2)
     a, b = [
         (x, h, linear.weight.to(x.dtype), linear.bias.to(x.dtype), norm.weight, norm.bias)
@@ -41,6 +41,6 @@ def joined_updates(tokens: Sequence[Tensor], hidden: Sequence[Tensor], linears: 
     return JoinedUpdates.apply(*a, *b, norms[0].eps, norms[1].eps)
 
 
-def _runs_kernels(x: Tensor) -> bool:
+def runs_norm_kernels(x: Tensor) -> bool:
     limit = f"the LayerNorm kernels take at most {MAX_CHANNELS} channels" if int(x.shape[2]) > MAX_CHANNELS else None
     return runs_kernels("add_layer_norm", x[..., None], limit)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from torchvision.ops import StochasticDepth
 
 from fusedet.nets.backbones.encoder import Stream
+from fusedops.layer_norm.stream import add_then_norm, stands_in_for
 from fusedops.nn.functional import depthwise_conv3x3
+from fusedops.runtime.layers import is_stock
 
 HEADS = (1, 2, 5, 8)
 SPATIAL_REDUCTIONS = (8, 4, 2, 1)
@@ -23,6 +26,11 @@ def as_map(tokens: Tensor) -> Tensor:
 
 def as_tokens(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1)
+
+
+def _normalised(norm: nn.Module, tokens: Tensor) -> Tensor:
+    flat = tokens.flatten(1, 2)
+    return add_then_norm(norm, flat)[1].view(tokens.shape) if stands_in_for(norm, flat) else norm(tokens)
 
 
 class ReducedAttention(nn.Module):
@@ -39,7 +47,7 @@ class ReducedAttention(nn.Module):
         self.norm = nn.LayerNorm(width) if reduction > 1 else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        context = x if self.reduce is None else self.norm(as_tokens(self.reduce(as_map(x))))
+        context = x if self.reduce is None else _normalised(self.norm, as_tokens(self.reduce(as_map(x))))
         q, k, v = (
             part.reshape(x.shape[0], -1, self.heads, self.head_width).transpose(1, 2)
             for part in (self.q(x), *self.kv(context).chunk(2, dim=-1))
@@ -73,6 +81,11 @@ class Block(nn.Module):
         x = x + self.drop_path(self.attn(self.norm1(x)))
         return x + self.drop_path(self.mlp(self.norm2(x)))
 
+    def draw_factors(self, update: Tensor) -> Tensor | None:
+        """What `drop_path` would multiply each sample by."""
+        drops = self.drop_path.training and self.drop_path.p > 0
+        return self.drop_path(update.new_ones(update.shape[0])) if drops else None
+
 
 class Stage(nn.Module):
     """An overlapping patch embedding, then transformer blocks."""
@@ -85,7 +98,33 @@ class Stage(nn.Module):
         self.norm = nn.LayerNorm(width, eps=1e-6)
 
     def forward(self, x: Tensor) -> Tensor:
-        return as_map(self.norm(self.blocks(self.embed_norm(as_tokens(self.embed(x))))))
+        tokens = as_tokens(self.embed(x))
+        if self._is_fusable(tokens.flatten(1, 2)):
+            return as_map(self._fused(tokens.flatten(1, 2), tokens.shape))
+        return as_map(self.norm(self.blocks(self.embed_norm(tokens))))
+
+    def _is_fusable(self, flat: Tensor) -> bool:
+        if not (is_stock(nn.Sequential, self.blocks) and is_stock(Block, *self.blocks)):
+            return False
+        blocks: list[Any] = list(self.blocks)
+        norms = [self.embed_norm, self.norm, *(norm for block in blocks for norm in (block.norm1, block.norm2))]
+        by_sample = all(
+            is_stock(StochasticDepth, block.drop_path) and block.drop_path.mode == "row" for block in blocks
+        )
+        return by_sample and all(stands_in_for(norm, flat) for norm in norms)
+
+    def _fused(self, flat: Tensor, shape: torch.Size) -> Tensor:
+        """Each branch's drop path and residual are left to the next norm, which may be another block's."""
+        # Under autocast the stream is float32, as LayerNorm makes it on a GPU.
+        _, stream = add_then_norm(self.embed_norm, flat, dtype=self.embed_norm.weight.dtype)
+        update = factors = None
+        blocks: list[Any] = list(self.blocks)
+        for block in blocks:
+            for norm, branch in ((block.norm1, block.attn), (block.norm2, block.mlp)):
+                stream, normed = add_then_norm(norm, stream, update, factors)
+                update = branch(normed.view(shape)).flatten(1, 2)
+                factors = block.draw_factors(update)
+        return add_then_norm(self.norm, stream, update, factors)[1].view(shape)
 
 
 def mit_stream(channels: int, widths: Sequence[int], depths: Sequence[int]) -> Stream:
