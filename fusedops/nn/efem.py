@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from fusedops.hybrid_pool import pool_and_convolve, torch_form
 from fusedops.nn.common import NormLayer, one_map, separable
-from fusedops.nn.sequential import sequential, unpacked
+from fusedops.nn.sequential import gated, sequential, unpacked
 from fusedops.runtime import arguments
 from fusedops.runtime.layers import is_convolution, is_depthwise, is_stock
-from fusedops.sigmoid_gate import sigmoid_gate, three_uses
+from fusedops.sigmoid_gate import three_uses
 
 
 class Mix(nn.Module):
@@ -63,4 +63,4 @@ class EFEM(nn.Module):
 
     def enhance(self, x: Tensor, edge: Tensor) -> Tensor:
         """Eqs. 5 and 6, for an edge map however it was made."""
-        return sigmoid_gate(x, self.gate(edge))
+        return gated([self.gate], edge, x)
