@@ -73,7 +73,8 @@ def efem(block: Any, x: Tensor) -> Tensor:
 def msffm(block: Any, x: Tensor, convolve: Callable[..., Tensor] = dynamic_dilated_conv) -> Tensor:
     # A batched convolution answers in its own layout; the layers after it should still see the model's.
     layout = torch.contiguous_format if x.is_contiguous() else torch.channels_last
-    return block.refine(block.pointwise(convolve(x, block.dilations).contiguous(memory_format=layout)))
+    out = block.refine(block.pointwise(convolve(x, block.dilations).contiguous(memory_format=layout)))
+    return x + out if block.shortcut else out
 
 
 def _tokens(x: Tensor) -> Tensor:
@@ -110,7 +111,10 @@ def cmffm(block: Any, a: Tensor, b: Tensor, attend: Attend = written_out) -> Ten
         for norm, widen, x, y, t in zip(block.stream_norm, block.widen, tokens, kept, attended)
     ]
     joint = _map(torch.cat(updated, dim=2), a)
-    local = block.expand_norm(block.expand(block.depthwise(block.reduce(joint)).relu()))
+    if block.printed_eq19:
+        local = block.expand_norm(block.expand(block.depthwise(block.reduce(joint).relu()))).relu()
+    else:
+        local = block.expand_norm(block.expand(block.depthwise(block.reduce(joint)).relu()))
     return block.norm(block.shortcut(joint) + local)
 
 

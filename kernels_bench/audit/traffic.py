@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from kernels_bench.audit.offline import Launch, recording
@@ -39,6 +41,13 @@ def fused_sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return aten._scaled_dot_product_flash_attention(q, k, v)[0]
 
 
+class _FusedSdpa(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.scaled_dot_product_attention and not kwargs:
+            return fused_sdpa(*args)
+        return func(*args, **(kwargs or {}))
+
+
 def tensor_bytes(tensors: Iterable[Any]) -> int:
     """A broadcast axis is read once."""
     return sum(
@@ -55,6 +64,13 @@ def _read_again(func: Any, args: Sequence[Any]) -> Sequence[Tensor]:
     return args[:maps] if args[training] else ()
 
 
+def _bias_pass(func: Any, args: Sequence[Any], result: Any) -> Sequence[Tensor]:
+    """PyTorch adds a bias to cuDNN's result in a launch of its own, and sums the gradient in another."""
+    if func is aten.convolution.default and args[2] is not None:
+        return result, result
+    return args[:1] if func is aten.convolution_backward.default and args[-1][2] else ()
+
+
 def count(
     function: Callable[..., Any],
     inputs: Sequence[Tensor],
@@ -69,15 +85,18 @@ def count(
         if not func.is_view and func.overloadpacket not in _FREE:
             read = () if func.overloadpacket in _FACTORIES else tree_leaves((args, kwargs))
             calls.append(tensor_bytes([*read, *_read_again(func, args), *tree_leaves(result)]))
+            if maps := _bias_pass(func, args, result):
+                calls.append(tensor_bytes(maps))
 
     def on_save(x: Tensor) -> Tensor:
         saved[x.untyped_storage()] = x.untyped_storage().nbytes()
         return x
 
     with recording(architecture, on_call) as kernels:
-        with torch.autograd.graph.saved_tensors_hooks(on_save, lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(on_save, lambda x: x), _FusedSdpa():
             outputs = as_tuple(function(*inputs))
-        torch.autograd.grad(outputs, leaves, [torch.empty_like(out) for out in outputs])
+        if torch.is_grad_enabled():
+            torch.autograd.grad(outputs, leaves, [torch.empty_like(out) for out in outputs])
     given = {leaf.untyped_storage() for leaf in leaves}
     return Traffic(
         kernels,
