@@ -1,5 +1,7 @@
 """CSPDarknet and the PAN neck."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,6 +9,7 @@ from torch import Tensor, nn
 from fusedet.nets.backbones.encoder import Stream
 from fusedops.nn import Sequential
 from fusedops.nn.functional import Branch, concatenated, forked, sequential
+from fusedops.runtime.backend import is_exporting
 from fusedops.runtime.layout import poolable
 from fusedops.runtime.precision import without_autocast
 
@@ -101,6 +104,7 @@ class PAN(nn.Module):
 
 
 def _doubled_beside(coarse: Tensor, fine: Tensor) -> Tensor:
-    with without_autocast(coarse):  # CUDA's would widen these copies to float32, and the whole concatenation with them.
+    # CUDA's autocast would widen these copies to float32, and the whole concatenation with them.
+    with nullcontext() if is_exporting() else without_autocast(coarse):
         doubled = F.interpolate(coarse, scale_factor=2.0)
     return torch.cat([doubled, fine], dim=1)
