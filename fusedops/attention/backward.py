@@ -1,7 +1,8 @@
 """The backward kernels of the cross-attention.
 
 One kernel owns queries and one owns keys, and each recomputes the softmax. That costs one more exponential a score
-than adding into the queries' gradient with atomics would, and makes the result repeat bitwise.
+than adding into the queries' gradient with atomics would, and makes the result repeat bitwise. Given a survey, they
+leave the bounded heads to two more in `bounded.py`, which need other tiles.
 """
 
 import torch
@@ -9,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusedops.attention import bounded
 from fusedops.attention.frame import (
     LOG2_E,
     Grid,
@@ -22,31 +24,32 @@ from fusedops.attention.frame import (
     pick,
     row_statistics,
     store_tokens,
-    token_pointers,
+    sweep,
 )
+from fusedops.attention.survey import by_head, is_bounded, take_survey
 from fusedops.frames.reduce import sum_into
 
 
 @triton.jit
-def _add_query_gradient(total, rows, keys, values, wanted, scale, WIDTH: tl.constexpr, PRECISION: tl.constexpr):
-    query, incoming, log_sum, delta = rows
-    key = load_rows(keys, wanted, WIDTH)
+def _add_query_gradient(total, own, block, wanted, WIDTH: tl.constexpr, PRECISION: tl.constexpr):
+    query, incoming, log_sum, delta, scale = own
+    key = load_rows(block[0], wanted, WIDTH)
     exponents = tl.dot(query, tl.trans(key), input_precision=PRECISION) * scale - log_sum[:, None]
     if wanted is not None:
         exponents = tl.where(wanted[None, :], exponents, -float("inf"))
-    to_weights = tl.dot(incoming, tl.trans(load_rows(values, wanted, WIDTH)), input_precision=PRECISION)
+    to_weights = tl.dot(incoming, tl.trans(load_rows(block[1], wanted, WIDTH)), input_precision=PRECISION)
     to_scores = tl.exp2(exponents) * (to_weights - delta[:, None])
     return tl.dot(to_scores.to(key.dtype), key, total, input_precision=PRECISION)
 
 
 @attention_kernel
 def attention_backward_queries(
-    grad, q, k, v, gate, ungated, log_sums, grad_q, gated_grad, gate_sums, deltas, scale,
+    grad, q, k, v, survey, gate, ungated, log_sums, grad_q, passed_on, gate_sums, deltas, scale,
     batches, heads, queries_a, queries_b, keys_a, keys_b,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PRECISION: tl.constexpr,
     GATE_PER_TOKEN: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of a block of queries. It first undoes the epilogue, for the gate and for the keys' kernel.
+    """The gradient of a block of queries. It first undoes the epilogue, for the gate and for the other kernels.
 
     delta = rowsum(gate * grad * ungated) is the softmax's correction term.
     """
@@ -61,44 +64,41 @@ def attention_backward_queries(
             store_tokens(gate_sums, place, token, queries, to_gate, WIDTH)
         else:
             store_tokens(gate_sums, place, place.block + tl.arange(0, 1), queries, tl.sum(to_gate, 0)[None, :], WIDTH)
+    gated = incoming.to(tl.float32)
     if gate is not None:
-        factor = tl.where(
+        gated *= tl.where(
             is_present(gate, place), load_tokens(gate, place, token, queries, WIDTH, PADDED).to(tl.float32), 1.0
         )
-        incoming = (incoming.to(tl.float32) * factor).to(incoming.dtype)
-        store_tokens(gated_grad, place, token, queries, incoming, WIDTH)
+        incoming = gated.to(incoming.dtype)
+    log_sum = tl.load(row_statistics(log_sums, place, heads, queries) + token, token < queries, 0.0)
+    delta_pointers = row_statistics(deltas, place, heads, queries) + token
+    if survey is not None and is_bounded(survey, place, heads):
+        bounded.pass_on(passed_on, delta_pointers, place, token, queries, gated, attended, log_sum, WIDTH)
+        return
+    store_tokens(passed_on, place, token, queries, incoming, WIDTH)
     delta = tl.sum(incoming.to(tl.float32) * attended, 1)
-    tl.store(row_statistics(deltas, place, heads, queries) + token, delta, token < queries)
+    tl.store(delta_pointers, delta, token < queries)
 
     if grad_q is not None:
         keys = tl.where(is_present(grad_q, place), keys, 0)
-        log_sum = tl.load(row_statistics(log_sums, place, heads, queries) + token, token < queries, 0.0)
-        rows = (load_tokens(q, place, token, queries, WIDTH, PADDED), incoming, log_sum, delta)
-        key = tl.arange(0, KEYS)
-        key_pointers, key_stride = token_pointers(k, place, key, PADDED)
-        value_pointers, value_stride = token_pointers(v, place, key, PADDED)
         scale = tl.cast(scale, tl.float32)
-        total = tl.zeros((QUERIES, PADDED), tl.float32)
-        whole = keys // KEYS * KEYS
-        for first in tl.range(0, whole, KEYS, disable_licm=PRECISION == "tf32x3"):
-            these = (key_pointers + first * key_stride, value_pointers + first * value_stride)
-            total = _add_query_gradient(total, rows, these[0], these[1], None, scale * LOG2_E, WIDTH, PRECISION)
-        if whole < keys:
-            last = (key_pointers + whole * key_stride, value_pointers + whole * value_stride)
-            total = _add_query_gradient(
-                total, rows, last[0], last[1], whole + key < keys, scale * LOG2_E, WIDTH, PRECISION
-            )
+        own = (load_tokens(q, place, token, queries, WIDTH, PADDED), incoming, log_sum, delta, scale * LOG2_E)
+        total = sweep(
+            _add_query_gradient, tl.zeros((QUERIES, PADDED), tl.float32), own, (k, v), place, keys,
+            KEYS, WIDTH, PADDED, PRECISION, PRECISION != "tf32x3",
+        )  # fmt: skip
         store_tokens(grad_q, place, token, queries, total * scale, WIDTH)
 
 
 @triton.jit
-def _add_key_gradients(totals, key, value, pointers, wanted, scale, WIDTH: tl.constexpr, PRECISION: tl.constexpr):
+def _add_key_gradients(totals, own, block, wanted, WIDTH: tl.constexpr, PRECISION: tl.constexpr):
     """The scores are computed transposed, keys by queries, so that no product's result is itself transposed."""
-    query, incoming = load_rows(pointers[0], wanted, WIDTH), load_rows(pointers[1], wanted, WIDTH)
+    key, value, log_sums, deltas, scale = own
+    query, incoming = load_rows(block[0], wanted, WIDTH), load_rows(block[1], wanted, WIDTH)
     if wanted is None:
-        log_sum, delta = tl.load(pointers[2]), tl.load(pointers[3])
+        log_sum, delta = tl.load(log_sums + block[2]), tl.load(deltas + block[2])
     else:
-        log_sum, delta = tl.load(pointers[2], wanted, float("inf")), tl.load(pointers[3], wanted, 0.0)
+        log_sum, delta = tl.load(log_sums + block[2], wanted, float("inf")), tl.load(deltas + block[2], wanted, 0.0)
     weights = tl.exp2(tl.dot(key, tl.trans(query), input_precision=PRECISION) * scale - log_sum[None, :])
     to_values = tl.dot(weights.to(value.dtype), incoming, totals[1], input_precision=PRECISION)
     to_scores = weights * (tl.dot(value, tl.trans(incoming), input_precision=PRECISION) - delta[None, :])
@@ -107,40 +107,31 @@ def _add_key_gradients(totals, key, value, pointers, wanted, scale, WIDTH: tl.co
 
 @attention_kernel
 def attention_backward_keys(
-    grad, q, k, v, log_sums, deltas, grad_k, grad_v, scale, batches, heads, queries_a, queries_b, keys_a, keys_b,
+    grad, q, k, v, survey, log_sums, deltas, grad_k, grad_v, scale,
+    batches, heads, queries_a, queries_b, keys_a, keys_b,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The gradients of a block of keys and values, with the other stream's queries streamed past them."""
     place = find_place(batches, heads, keys_a, keys_b, KEYS)
+    if survey is not None and is_bounded(survey, place, heads):
+        return
     queries, keys = pick((queries_a, queries_b), place), pick((keys_a, keys_b), place)
     token, row = place.block * KEYS + tl.arange(0, KEYS), tl.arange(0, QUERIES)
-    key, value = load_tokens(k, place, token, keys, WIDTH, PADDED), load_tokens(v, place, token, keys, WIDTH, PADDED)
-    query_pointers, query_stride = token_pointers(q, place, row, PADDED)
-    grad_pointers, grad_stride = token_pointers(grad, place, row, PADDED)
-    log_sum_pointers = row_statistics(log_sums, place, heads, queries) + row
-    delta_pointers = row_statistics(deltas, place, heads, queries) + row
     scale = tl.cast(scale, tl.float32)
-
-    totals = (tl.zeros((KEYS, PADDED), tl.float32), tl.zeros((KEYS, PADDED), tl.float32))
-    whole = queries // QUERIES * QUERIES
-    for first in tl.range(0, whole, QUERIES, disable_licm=PRECISION == "tf32x3"):
-        these = (
-            query_pointers + first * query_stride,
-            grad_pointers + first * grad_stride,
-            log_sum_pointers + first,
-            delta_pointers + first,
-        )
-        totals = _add_key_gradients(totals, key, value, these, None, scale * LOG2_E, WIDTH, PRECISION)
-    if whole < queries:
-        last = (
-            query_pointers + whole * query_stride,
-            grad_pointers + whole * grad_stride,
-            log_sum_pointers + whole,
-            delta_pointers + whole,
-        )
-        totals = _add_key_gradients(totals, key, value, last, whole + row < queries, scale * LOG2_E, WIDTH, PRECISION)
-    store_tokens(grad_k, place, token, keys, totals[0] * scale, WIDTH)
-    store_tokens(grad_v, place, token, keys, totals[1], WIDTH)
+    own = (
+        load_tokens(k, place, token, keys, WIDTH, PADDED),
+        load_tokens(v, place, token, keys, WIDTH, PADDED),
+        row_statistics(log_sums, place, heads, queries) + row,
+        row_statistics(deltas, place, heads, queries) + row,
+        scale * LOG2_E,
+    )
+    zeros = tl.zeros((KEYS, PADDED), tl.float32)
+    to_keys, to_values = sweep(
+        _add_key_gradients, (zeros, zeros), own, (q, grad), place, queries,
+        QUERIES, WIDTH, PADDED, PRECISION, PRECISION != "tf32x3",
+    )  # fmt: skip
+    store_tokens(grad_k, place, token, keys, to_keys * scale, WIDTH)
+    store_tokens(grad_v, place, token, keys, to_values, WIDTH)
 
 
 def backward(
@@ -162,11 +153,14 @@ def backward(
     # In the order of the directions: a's queries meet b's keys and values.
     queries, keys, values = qkv[0::3], qkv[4::-3], qkv[5::-3]
     grad_q, grad_k, grad_v = (head_views(*pair) for pair in (qkv_grads[0::3], qkv_grads[4::-3], qkv_grads[5::-3]))
-    inputs = (head_views(*queries), head_views(*keys), head_views(*values))
+    survey = take_survey(queries, keys, values, scale)
+    surveyed = survey is not None
+    inputs = (head_views(*queries), head_views(*keys), head_views(*values), survey)
     log_sums, deltas = tuple(kept[:2]), tuple(torch.empty_like(log_sum) for log_sum in kept[:2])
     gate, incoming = gate_views((gate_a, gate_b), queries), head_views(*grads)
     needs_keys = grad_k is not None or grad_v is not None
-    gated = head_views(*(q.new_empty(q.shape) for q in queries)) if gate is not None and needs_keys else None
+    passes_on = surveyed or (gate is not None and needs_keys)
+    passed_on = head_views(*(by_head(q, surveyed) for q in queries)) if passes_on else None
 
     grid = Grid("attention_backward_queries", queries, keys)
     per_token = any(grad is not None and grad.dim() >= 3 and grad.shape[-3] > 1 for grad in gate_grads)
@@ -176,10 +170,16 @@ def backward(
         else q.new_empty((len(q), q.shape[1] if per_token else blocks, *q.shape[2:]), dtype=torch.float32)
         for grad, q, blocks in zip(gate_grads, queries, grid.blocks)
     ]
-    results = (grad_q, gated, head_views(*gate_sums), deltas)
+    results = (grad_q, passed_on, head_views(*gate_sums), deltas)
     arguments = (incoming, *inputs, gate, head_views(*kept[2:]), log_sums, *results, scale)
     grid.launch(attention_backward_queries, *arguments, GATE_PER_TOKEN=per_token)
     if needs_keys:
         grid = Grid("attention_backward_keys", queries, keys, owns="keys")
-        grid.launch(attention_backward_keys, gated or incoming, *inputs, log_sums, deltas, grad_k, grad_v, scale)
+        grid.launch(attention_backward_keys, passed_on or incoming, *inputs, log_sums, deltas, grad_k, grad_v, scale)
+    if surveyed and grad_q is not None:
+        grid = Grid("attention_bounded_queries", queries, keys)
+        grid.launch(bounded.attention_bounded_queries, survey, passed_on, deltas, grad_q, scale)
+    if surveyed and needs_keys:
+        grid = Grid("attention_bounded_keys", queries, keys, owns="keys")
+        grid.launch(bounded.attention_bounded_keys, survey, passed_on, deltas, grad_k, grad_v, scale)
     sum_into(*zip(gate_sums, gate_grads))

@@ -51,6 +51,10 @@ def gate_views(gates: Sequence[Tensor | None], queries: Sequence[Tensor]) -> Hea
     return head_views(first, second)
 
 
+def head_config(name: str, q: Tensor) -> configs.Config:
+    return configs.config(f"{name}/width{max(8, next_power_of_2(q.shape[3]))}/{8 * q.element_size()}", q)
+
+
 class Grid:
     """The programs of the kernel `name`: for each direction, sample and head, one for each block of tokens."""
 
@@ -58,7 +62,7 @@ class Grid:
         q = queries[0]
         self.batch, _, self.heads, width = q.shape
         self.device, self.counts = q.device, [x.shape[1] for x in (*queries, *keys)]
-        config = configs.config(f"{name}/width{max(8, next_power_of_2(width))}/{8 * q.element_size()}", q)
+        config = head_config(name, q)
         self.blocks = [ceil_div(x.shape[1], config[owns]) for x in (queries if owns == "queries" else keys)]
         self.options = {
             "QUERIES": config["queries"],
@@ -149,3 +153,22 @@ def store_tokens(views, place, token, count, values, WIDTH: tl.constexpr):
 def row_statistics(pair, place, heads, count):
     """Where this head's rows start in a pair of contiguous (B, heads, N) tensors."""
     return pick(pair, place) + (place.batch * heads + place.head) * count
+
+
+@triton.jit
+def sweep(
+    step: tl.constexpr, state, own, streamed, place, count,
+    BLOCK: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PRECISION: tl.constexpr, HOIST: tl.constexpr = True,
+):  # fmt: skip
+    """Carry `state` through `step` for each block of two streamed tensors' tokens. Only the last pays for a mask."""
+    token = tl.arange(0, BLOCK)
+    left, left_stride = token_pointers(streamed[0], place, token, PADDED)
+    right, right_stride = token_pointers(streamed[1], place, token, PADDED)
+    whole = count // BLOCK * BLOCK
+    for first in tl.range(0, whole, BLOCK, disable_licm=not HOIST):
+        block = (left + first * left_stride, right + first * right_stride, first)
+        state = step(state, own, block, None, WIDTH, PRECISION)
+    if whole < count:
+        last = (left + whole * left_stride, right + whole * right_stride, whole)
+        state = step(state, own, last, whole + token < count, WIDTH, PRECISION)
+    return state

@@ -23,13 +23,13 @@ def streams(tokens_a, tokens_b, heads, width, dtype=torch.float32, batch=1):
     return [x for tokens in (tokens_a, tokens_b) for x in random(batch, tokens, 3, heads, width, dtype=dtype).unbind(2)]
 
 
-def run(tensors, backend="triton", options=lambda *extra: {}, **settings):
+def run(tensors, backend="triton", options=lambda *extra: {}, kernels=(), **settings):
     """`options` turns the tensors after the first six into keyword arguments."""
 
     def form(module):
         return lambda *x: module.bidirectional_cross_attention(x[:3], x[3:6], **options(*x[6:]))
 
-    return check(form(fusedops), form(exact), tensors, backend, KERNELS, **settings)
+    return check(form(fusedops), form(exact), tensors, backend, {*KERNELS, *kernels}, **settings)
 
 
 @each_backend

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import fusedops
+from fusedops.runtime import launch
 from tests.harness import (
     DEVICE,
+    ON_GPU,
     check,
     each_backend,
     each_dtype,
@@ -108,3 +110,38 @@ def test_pytorch_form_has_a_double_backward():
 @pytest.mark.parametrize("shape", [(16, 256, 80, 80), (16, 1024, 20, 20), (2, 64, 61, 45), (1, 64, 200, 160)])
 def test_detector_sizes(dtype, layout, shape):
     run([random(*shape, dtype=dtype, layout=layout)], kernels=["dynamic_conv_pool"], scale=1 / 75)
+
+
+def planes_in_a_lane(x, grad):
+    """For each marching launch of a forward and backward pass."""
+    found, x = [], x.detach().requires_grad_()
+    with pytest.MonkeyPatch.context() as patch, fusedops.use_backend("triton"):
+        patch.setattr(launch, "interceptor", lambda kernel, programs, args, options: found.append(options.get("PLANES")))
+        fusedops.dynamic_dilated_conv(x).backward(grad)
+    return [planes for planes in found if planes]
+
+
+def halves(*shape):
+    return random(*shape, dtype=torch.bfloat16, layout=torch.channels_last)
+
+
+@needs_kernels
+@pytest.mark.parametrize("values", [lambda x: x, lambda x: x.relu() + 3], ids=["signed", "nearly constant"])
+def test_channel_pairs(values):
+    run([values(halves(1, 24, 18, 19))], scale=1 / 75, make_grad=lambda out: halves(*out.shape))
+
+
+@needs_kernels
+def test_channel_pairs_with_a_given_kernel_in_a_slice():
+    tensors = [halves(2, 10, 9, 7)[:, 2:8], random(2, 6, 3, 3, dtype=torch.bfloat16)]
+    run(tensors, dilations=(1, 2), make_grad=lambda out: halves(*out.shape))
+
+
+@needs_kernels
+@pytest.mark.skipif(ON_GPU, reason="depends on the card")
+def test_which_maps_go_in_pairs():
+    x = halves(1, 8, 6, 7)
+    assert planes_in_a_lane(x, x) == [2, 2, 2]
+    assert planes_in_a_lane(x, x.contiguous()) == [2, 1, 1]
+    for unpaired in (x[:, :5], x[:, 1:5], x[:, ::2], x.half()):
+        assert planes_in_a_lane(unpaired, unpaired) == [1, 1, 1]
