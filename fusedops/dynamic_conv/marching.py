@@ -171,6 +171,8 @@ def dynamic_conv_march_taps(
         groups = totals if PLANES == 1 else zero_row(lanes, len(OFFSETS), tl.int32)
         for unrolled in tl.static_range(UNROLL):
             step = first_step + unrolled
+            if PLANES == 2 and unrolled % 2 == 0:
+                tl.debug_barrier()  # Else ptxas starts all of a trip's loads at once, and spills.
             row, next_row = next_row, load_row(x, x_start, step + 1, lanes, REACH, COLUMNS, OWNED_ONLY=True)
             next_grad = load_row(grad, grad_start, step + REACH + 1, lanes, 0, COLUMNS)
             updated = ()
@@ -203,8 +205,8 @@ def _lanes(name: str, plan: TapPlan, *maps: Tensor) -> tuple[Strips, list[MapVie
     # The configs fill the registers at the paper's reach and kernel size. Its taps also bound the pairs' error.
     narrow = plan.reach > 8 or len(plan.offsets) > 41
     pairs = None if narrow else channel_pairs(*maps)
-    strips = Strips(f"{name}_pairs", pairs[0]) if pairs else Strips(name, maps[0], narrow)
-    return strips, [map_view(x) for x in pairs or maps], 2 if pairs else 1
+    taken = pairs or maps
+    return Strips(name, taken[0], narrow), [map_view(x) for x in taken], 2 if pairs else 1
 
 
 def convolve(x: Tensor, out: Tensor, kernel: Tensor, pooled_grad: Tensor | None, plan: TapPlan, scale: float) -> None:

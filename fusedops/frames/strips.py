@@ -50,7 +50,8 @@ class Strips:
 
     def __init__(self, name: str, x: Tensor, narrow: bool = False) -> None:
         """`narrow` asks for the least registers: one column of one channel for each thread."""
-        config = configs.config(configs.map_key(name, x), x)
+        is_paired = x.dtype == torch.int32  # See `frames.bfloat16`.
+        config = configs.config(f"{name}_pairs/channels_last/16" if is_paired else configs.map_key(name, x), x)
         self.x, self.channels_last = x, is_channels_last(x)
         batch, channels, height, width = x.shape
         columns = 1 if narrow else config["columns"]

@@ -10,9 +10,13 @@ from kernels_bench.audit.traffic import tensor_bytes
 LIMITS = {"bytes": 3.0e6, "instructions": 33e6, "exponentials": 3.9e6, "matmul": 800e6}
 
 # The matrix products that each attention kernel does for a score.
-PRODUCTS = {"attention_forward": 2, "attention_backward_queries": 3, "attention_backward_keys": 4}
+PRODUCTS = {"forward": 2, "queries": 3, "keys": 4}
+# What the online kernels still touch of a head that is bounded.
+LEFT_TO_DO = {"attention_backward_queries": ("grad", "ungated", "log_sums", "passed_on"), "attention_backward_keys": ()}
 
-DYNAMIC_CONV_INSTRUCTIONS = {"channels_last": 100, "contiguous": 40}
+# Forward and backward at 16 x 8 heads x 6,400 tokens, width 8.
+ATTENTION_MICROSECONDS = 4500
+DYNAMIC_CONV_INSTRUCTIONS = {"channels_last": 45, "contiguous": 40}
 BOUND_BY_BYTES = (
     "batch_norm",
     "hybrid_pool",
@@ -39,6 +43,7 @@ def _outputs_per_trip(call: Launch) -> int | None:
     """What one program produces in one trip round its main loop."""
     named = call.named
     for axes in (
+        ("LANES", "COLUMNS", "UNROLL", "PLANES"),
         ("LANES", "COLUMNS", "UNROLL"),
         ("QUERIES", "KEYS"),
         ("CHANNELS", "PIXELS"),
@@ -51,19 +56,30 @@ def _outputs_per_trip(call: Launch) -> int | None:
 
 
 def bound(call: Launch, main_loop: list[str]) -> Bound | None:
-    """Halos, prologues and idle lanes are left out, so the true time can only be longer."""
+    """Halos, prologues and idle lanes are left out, so the true time can only be longer. Heads count as bounded."""
     per_trip, named = _outputs_per_trip(call), call.named
+    if call.name == "attention_survey":
+        return _bound_of(0, bytes=tensor_bytes(call.tensors))
+    if call.name in LEFT_TO_DO and named["survey"] is not None:
+        touched = Launch(call.kernel, call.programs, tuple(named[name] for name in LEFT_TO_DO[call.name]), {}).tensors
+        return _bound_of(0, bytes=tensor_bytes(touched)) if touched else None
     if per_trip is None:
         return None
-    instructions = len(main_loop) * 32 * named["num_warps"] / per_trip
-    work = {"bytes": float(tensor_bytes(call.tensors)), "exponentials": 0.0, "matmul": 0.0}
-    if call.name in PRODUCTS:
+    per_output = 32 * named["num_warps"] / per_trip
+    instructions, work = len(main_loop) * per_output, {"bytes": float(tensor_bytes(call.tensors))}
+    if call.name.startswith("attention"):
         outputs = named["batches"] * named["heads"] * sum(named[f"queries_{s}"] * named[f"keys_{s}"] for s in "ab")
-        work |= {"exponentials": outputs, "matmul": 2 * named["PADDED"] * PRODUCTS[call.name] * outputs}
+        sums_apart = call.name == "attention_forward" and named["survey"] is not None and named["WIDTH"] > 8
+        products = PRODUCTS[call.name.rpartition("_")[2]] + sums_apart
+        exponentials = main_loop.count("MUFU.EX2") * per_output
+        work |= {"exponentials": exponentials * outputs, "matmul": 2 * named["PADDED"] * products * outputs}
     else:
-        outputs = call.tensors[0].numel()
-    work["instructions"] = instructions * outputs
-    return Bound(instructions, {limit: work[limit] / rate for limit, rate in LIMITS.items()})
+        outputs = call.tensors[0].numel() * named.get("PLANES", 1)
+    return _bound_of(instructions, instructions=instructions * outputs, **work)
+
+
+def _bound_of(per_output: float, **work: float) -> Bound:
+    return Bound(per_output, {limit: work.get(limit, 0) / rate for limit, rate in LIMITS.items()})
 
 
 def missed_target(kernel: str, layout: str, found: Bound) -> str | None:

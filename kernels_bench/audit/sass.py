@@ -18,6 +18,8 @@ class Code:
     widest_load: int
     """Bytes a thread, from global memory."""
     tensor_cores: bool
+    serialised: bool = False
+    """ptxas made Hopper's matrix instructions wait for each other, which Triton doesn't report."""
 
 
 def read(compiled: Any) -> Code:
@@ -25,7 +27,10 @@ def read(compiled: Any) -> Code:
 
 
 def main_loop(compiled: Any) -> list[str]:
-    """The SASS opcodes of the longest innermost loop, or of the whole kernel if it has no loop."""
+    """The SASS opcodes of the longest innermost loop, or of the whole kernel if it has no loop.
+
+    Where attention has a loop with packed exponentials beside the online one, it is that loop.
+    """
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);", cuobjdump(compiled, "-sass"))
     code = [(int(address, 16), opcode, operands) for address, opcode, operands in lines if opcode != "NOP"]
     loops = []
@@ -34,8 +39,8 @@ def main_loop(compiled: Any) -> list[str]:
         if target and int(target[1], 16) < address:
             loops.append((int(target[1], 16), address))
     innermost = [(a, b) for a, b in loops if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in loops)]
-    start, end = max(innermost, key=lambda loop: loop[1] - loop[0], default=(0, code[-1][0]))
-    return [opcode for address, opcode, _ in code if start <= address <= end]
+    bodies = [[opcode for at, opcode, _ in code if a <= at <= b] for a, b in innermost or [(0, code[-1][0])]]
+    return max(bodies, key=lambda body: (any(opcode.startswith("HFMA2") and "BF16" in opcode for opcode in body), len(body)))
 
 
 def cuobjdump(compiled: Any, option: str) -> str:
@@ -61,7 +66,12 @@ def _read_nvidia(compiled: Any) -> Code:
         shared=compiled.metadata.shared,
         widest_load=max(loads + copies),
         tensor_cores=re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx) is not None,
+        serialised="wgmma" in ptx and _waits_for_each_product(cuobjdump(compiled, "-sass"), ptx),
     )
+
+
+def _waits_for_each_product(code: str, ptx: str) -> bool:
+    return code.count("WARPGROUP.DEPBAR") >= code.count("HGMMA") > ptx.count("wgmma.wait_group")
 
 
 def _read_amd(compiled: Any) -> Code:
