@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedops.dynamic_conv import banded, marching
+from fusedops.dynamic_conv import banded, marching, marching_taps
 from fusedops.dynamic_conv.taps import tap_plan
 
 
@@ -29,7 +29,7 @@ def backward(
         grad_kernel = torch.empty_like(kernel)
     if grad_kernel is not None:
         plan = tap_plan(kernel.shape[-1], tuple(dilations))
-        design = banded if banded.suits(plan, x, grad) else marching
+        design = banded if banded.suits(plan, x, grad) else marching_taps
         design.kernel_gradient(grad, x, grad_kernel, plan, scale)
     if grad_x is not None:
         plan = tap_plan(kernel.shape[-1], tuple(dilations), transposed=True)

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from fusedops.dynamic_conv.pooling import BINS, bin_span, bin_weight, in_span
 from fusedops.dynamic_conv.taps import TapPlan
-from fusedops.frames.bfloat16 import ONES, channel_pairs, fma, halves, one_where, pair_of
-from fusedops.frames.reduce import sum_into
+from fusedops.frames.bfloat16 import ONES, channel_pairs, fma, one_where, pair_of
 from fusedops.frames.rows import load_row, store_row, zero_row
 from fusedops.frames.strips import (
     MapView,
@@ -20,7 +19,6 @@ from fusedops.frames.strips import (
     load_taps,
     map_view,
     stencil_kernel,
-    store_sums,
     strip_start,
 )
 
@@ -136,71 +134,7 @@ def dynamic_conv_march(
             store_row(out, out_start, step - REACH, lanes, finished)
 
 
-@triton.jit
-def _add_to_entries(sums, groups, USERS: tl.constexpr, HALF: tl.constexpr):
-    """Add to each kernel entry's sum those of the groups that it is in: of one HALF, if they are pairs."""
-    updated = ()
-    for entry in tl.static_range(len(USERS)):
-        total = sums[entry]
-        for user in tl.static_range(entries_in(USERS, entry)):
-            total += groups[USERS[entry][user]] if HALF is None else halves(groups[USERS[entry][user]])[HALF]
-        updated += (total,)
-    return updated
-
-
-@stencil_kernel
-def dynamic_conv_march_taps(
-    grad, x, partials, scale, channels, height, width, rows,
-    LANES: tl.constexpr, COLUMNS: tl.constexpr, GRAIN: tl.constexpr, CHANNELS_LAST: tl.constexpr, UNROLL: tl.constexpr,
-    REACH: tl.constexpr, OFFSETS: tl.constexpr, USERS: tl.constexpr, PLANES: tl.constexpr,
-):  # fmt: skip
-    """Each lane's partial sums towards the kernel's gradient, scale * sum of grad * shifted x.
-
-    The lane keeps its columns of `grad` for the rows within reach, and streams the wide rows of x past them.
-    Pairs start anew on each trip, and are added to float32 sums at its end.
-    """
-    lanes = find_lanes(channels, height, width, rows, REACH, LANES, COLUMNS, GRAIN, CHANNELS_LAST)
-    x_start, grad_start = strip_start(x, lanes), strip_start(grad, lanes)
-    window = ()
-    for above in tl.static_range(-REACH, REACH + 1):
-        window += (load_row(grad, grad_start, above, lanes, 0, COLUMNS),)
-    totals = zero_row(lanes, len(OFFSETS) if PLANES == 1 else 2 * len(USERS))
-
-    next_row = load_row(x, x_start, 0, lanes, REACH, COLUMNS)
-    for first_step in range(0, rows, UNROLL):
-        groups = totals if PLANES == 1 else zero_row(lanes, len(OFFSETS), tl.int32)
-        for unrolled in tl.static_range(UNROLL):
-            step = first_step + unrolled
-            if PLANES == 2 and unrolled % 2 == 0:
-                tl.debug_barrier()  # Else ptxas starts all of a trip's loads at once, and spills.
-            row, next_row = next_row, load_row(x, x_start, step + 1, lanes, REACH, COLUMNS, OWNED_ONLY=True)
-            next_grad = load_row(grad, grad_start, step + REACH + 1, lanes, 0, COLUMNS)
-            updated = ()
-            for group in tl.static_range(len(OFFSETS)):
-                total = groups[group]
-                for t in tl.static_range(entries_in(OFFSETS, group)):
-                    for j in tl.static_range(COLUMNS):
-                        total = fma(
-                            window[REACH - look_up(OFFSETS, group, t, 0)][j],
-                            row[REACH + j + look_up(OFFSETS, group, t, 1)],
-                            total,
-                        )
-                updated += (total,)
-            groups, window = updated, window[1:] + (next_grad,)
-        if PLANES == 1:
-            totals = groups
-        else:
-            totals = _add_to_entries(totals, groups, USERS, 0) + _add_to_entries(totals[len(USERS) :], groups, USERS, 1)
-
-    if PLANES == 1:
-        totals = _add_to_entries(zero_row(lanes, len(USERS)), totals, USERS, None)
-    sums = ()
-    for entry in tl.static_range(len(totals)):
-        sums += (totals[entry] * tl.cast(scale, tl.float32),)
-    store_sums(partials, lanes, sums)
-
-
-def _lanes(name: str, plan: TapPlan, *maps: Tensor) -> tuple[Strips, list[MapView | None], int]:
+def divide(name: str, plan: TapPlan, *maps: Tensor) -> tuple[Strips, list[MapView | None], int]:
     """The strips, the maps as the kernel takes them, and the planes in a lane."""
     # The configs fill the registers at the paper's reach and kernel size. Its taps also bound the pairs' error.
     narrow = plan.reach > 8 or len(plan.offsets) > 41
@@ -210,14 +144,6 @@ def _lanes(name: str, plan: TapPlan, *maps: Tensor) -> tuple[Strips, list[MapVie
 
 
 def convolve(x: Tensor, out: Tensor, kernel: Tensor, pooled_grad: Tensor | None, plan: TapPlan, scale: float) -> None:
-    strips, views, planes = _lanes("dynamic_conv_march", plan, x, out)
+    strips, views, planes = divide("dynamic_conv_march", plan, x, out)
     tables = {"SIZE": plan.size, "REACH": plan.reach, "GROUPS": plan.groups, "TAP_ROWS": plan.rows}
     strips.launch(dynamic_conv_march, *views, kernel, pooled_grad, scale, **tables, PLANES=planes)
-
-
-def kernel_gradient(grad: Tensor, x: Tensor, grad_kernel: Tensor, plan: TapPlan, scale: float) -> None:
-    strips, (x_view, grad_view), planes = _lanes("dynamic_conv_march_taps", plan, x, grad)
-    partials = strips.partial_sums(planes * plan.size**2)
-    tables = {"REACH": plan.reach, "OFFSETS": plan.offsets, "USERS": plan.users}
-    strips.launch(dynamic_conv_march_taps, grad_view, x_view, partials, scale, **tables, PLANES=planes)
-    sum_into((partials, grad_kernel.view(len(x), 1, *partials.shape[2:])))

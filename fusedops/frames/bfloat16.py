@@ -1,6 +1,6 @@
 """bfloat16 arithmetic, two values to an instruction. A *pair* is an int32 that holds two, the first in its low half.
 
-The interpreter has no assembly and no bfloat16, so there the same roundings are done on the bits of float32.
+The interpreter has no assembly and no bfloat16, so there the same roundings are done by other means.
 """
 
 import torch
@@ -53,16 +53,25 @@ def halves(pair):
 
 
 @triton.jit
-def fma(a, b, c):
+def _compiled_fma(a, b, c):
     """a * b + c, of pairs or of float32."""
     if a.dtype == tl.float32:
         result = tl.fma(a, b, c)
-    elif INTERPRETED:
-        a, b, c = halves(a), halves(b), halves(c)
-        result = pair_of(a[0] * b[0] + c[0], a[1] * b[1] + c[1])
     else:
         result = tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1)
     return result
+
+
+def _interpreted_fma(a, b, c):
+    if a.dtype == tl.float32:
+        return tl.fma(a, b, c)
+    x, y, z = (torch.tensor(pairs.handle.data).view(torch.bfloat16).float() for pairs in (a, b, c))
+    result = tl.tensor(a.handle.clone(), a.type)
+    result.handle.data = (x * y + z).bfloat16().view(torch.int32).numpy()
+    return result
+
+
+fma = _interpreted_fma if INTERPRETED else _compiled_fma
 
 
 @triton.jit

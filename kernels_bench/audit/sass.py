@@ -40,7 +40,8 @@ def main_loop(compiled: Any) -> list[str]:
             loops.append((int(target[1], 16), address))
     innermost = [(a, b) for a, b in loops if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in loops)]
     bodies = [[opcode for at, opcode, _ in code if a <= at <= b] for a, b in innermost or [(0, code[-1][0])]]
-    return max(bodies, key=lambda body: (any(opcode.startswith("HFMA2") and "BF16" in opcode for opcode in body), len(body)))
+    packed = [body for body in bodies if any(re.match(r"HFMA2.*BF16", opcode) for opcode in body)]
+    return max(packed or bodies, key=len)
 
 
 def cuobjdump(compiled: Any, option: str) -> str:

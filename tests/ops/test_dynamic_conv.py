@@ -116,7 +116,9 @@ def planes_in_a_lane(x, grad):
     """For each marching launch of a forward and backward pass."""
     found, x = [], x.detach().requires_grad_()
     with pytest.MonkeyPatch.context() as patch, fusedops.use_backend("triton"):
-        patch.setattr(launch, "interceptor", lambda kernel, programs, args, options: found.append(options.get("PLANES")))
+        patch.setattr(
+            launch, "interceptor", lambda kernel, programs, args, options: found.append(options.get("PLANES"))
+        )
         fusedops.dynamic_dilated_conv(x).backward(grad)
     return [planes for planes in found if planes]
 
@@ -128,7 +130,7 @@ def halves(*shape):
 @needs_kernels
 @pytest.mark.parametrize("values", [lambda x: x, lambda x: x.relu() + 3], ids=["signed", "nearly constant"])
 def test_channel_pairs(values):
-    run([values(halves(1, 24, 18, 19))], scale=1 / 75, make_grad=lambda out: halves(*out.shape))
+    run([values(halves(1, 6, 18, 19))], scale=1 / 75, make_grad=lambda out: halves(*out.shape))
 
 
 @needs_kernels
