@@ -29,8 +29,11 @@ def backward(
         grad_kernel = torch.empty_like(kernel)
     if grad_kernel is not None:
         plan = tap_plan(kernel.shape[-1], tuple(dilations))
-        design = banded if banded.suits(plan, x, grad) else marching_taps
-        design.kernel_gradient(grad, x, grad_kernel, plan, scale)
+        if banded.suits(plan, x, grad):
+            banded.kernel_gradient(grad, x, grad_kernel, plan, scale)
+        else:
+            # Pairs can be 1% off over a flat map. That is too much for a result, but not for a term of grad_x.
+            marching_taps.kernel_gradient(grad, x, grad_kernel, plan, scale, may_pair=pooled)
     if grad_x is not None:
         plan = tap_plan(kernel.shape[-1], tuple(dilations), transposed=True)
         design = banded if banded.suits(plan, grad, grad_x) else marching

@@ -4,6 +4,8 @@
 two channels, as `frames.bfloat16` pairs. Each such step rounds, so sums are kept short: see the kernels.
 """
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -134,16 +136,18 @@ def dynamic_conv_march(
             store_row(out, out_start, step - REACH, lanes, finished)
 
 
-def divide(name: str, plan: TapPlan, *maps: Tensor) -> tuple[Strips, list[MapView | None], int]:
+def divide(
+    name: str, plan: TapPlan, maps: Sequence[Tensor], may_pair: bool = True
+) -> tuple[Strips, list[MapView | None], int]:
     """The strips, the maps as the kernel takes them, and the planes in a lane."""
     # The configs fill the registers at the paper's reach and kernel size. Its taps also bound the pairs' error.
     narrow = plan.reach > 8 or len(plan.offsets) > 41
-    pairs = None if narrow else channel_pairs(*maps)
+    pairs = channel_pairs(*maps) if may_pair and not narrow else None
     taken = pairs or maps
     return Strips(name, taken[0], narrow), [map_view(x) for x in taken], 2 if pairs else 1
 
 
 def convolve(x: Tensor, out: Tensor, kernel: Tensor, pooled_grad: Tensor | None, plan: TapPlan, scale: float) -> None:
-    strips, views, planes = divide("dynamic_conv_march", plan, x, out)
+    strips, views, planes = divide("dynamic_conv_march", plan, (x, out))
     tables = {"SIZE": plan.size, "REACH": plan.reach, "GROUPS": plan.groups, "TAP_ROWS": plan.rows}
     strips.launch(dynamic_conv_march, *views, kernel, pooled_grad, scale, **tables, PLANES=planes)

@@ -128,9 +128,18 @@ def halves(*shape):
 
 
 @needs_kernels
-@pytest.mark.parametrize("values", [lambda x: x, lambda x: x.relu() + 3], ids=["signed", "nearly constant"])
-def test_channel_pairs(values):
-    run([values(halves(1, 6, 18, 19))], scale=1 / 75, make_grad=lambda out: halves(*out.shape))
+def test_channel_pairs():
+    run([halves(1, 6, 18, 19)], scale=1 / 75, make_grad=lambda out: halves(*out.shape))
+
+
+@needs_kernels
+@pytest.mark.parametrize("kernels", [[], [(1, 16, 5, 5)]], ids=["pooled", "given"])
+def test_channel_pairs_on_flat_maps_where_roundings_add_up(kernels):
+    def flat(like):
+        return torch.empty_like(like, memory_format=torch.channels_last).copy_(halves(1, 16, 1, 1).abs() + 1)
+
+    tensors = [flat(halves(1, 16, 7, 16)), *(halves(*shape).abs() for shape in kernels)]
+    run(tensors, scale=1 / 75, make_grad=flat)
 
 
 @needs_kernels
