@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedops.attention import bidirectional_cross_attention
 from fusedops.batch_norm import batch_norm_act
@@ -17,6 +17,8 @@ from fusedops.exchange import gated_exchange
 from fusedops.gate_inputs import gate_inputs
 from fusedops.hybrid_pool import hybrid_pool_diff_conv, pool_and_convolve
 from fusedops.layer_norm import add_layer_norm
+from fusedops.layer_norm.stream import add_then_norm
+from fusedops.nn.sequential import gated
 from fusedops.runtime.layout import to_tokens
 from fusedops.sigmoid_gate import sigmoid_gate, three_uses
 
@@ -80,6 +82,12 @@ def as_tuple(outputs: Tensor | Sequence[Tensor]) -> Inputs:
     return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
 
+def _holding(layer: Any, weight: Tensor, bias: Tensor) -> Any:
+    """For the ops that take layers."""
+    layer._parameters.update(weight=weight, bias=bias)
+    return layer
+
+
 def _maps(count: int) -> Callable[[Setting], Inputs]:
     return lambda setting: tuple(setting.map() for _ in range(count))
 
@@ -141,6 +149,11 @@ def _normalise_twice(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return batch_norm_act(trained, *running, weight, bias, activation=None)
 
 
+def _norm_as_gate(x: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+    norm = nn.BatchNorm2d(len(weight), track_running_stats=False, device="meta")
+    return gated([_holding(norm, weight, bias)], x, target)
+
+
 def _depthwise_inputs(s: Setting) -> Inputs:
     return s.map(), s.weight(s.shape[1], 1, 3, 3), s.weight(s.shape[1])
 
@@ -155,24 +168,29 @@ def _gate_inputs_inputs(s: Setting) -> Inputs:
 
 
 def _gate_inputs(a: Tensor, b: Tensor, *weights: Any) -> Inputs:
-    layers = [torch.nn.Conv2d(1, 1, 1, device="meta") for _ in range(2)]
-    for layer, weight, bias in zip(layers, weights[::2], weights[1::2]):
-        layer._parameters.update(weight=weight, bias=bias)
+    layers = [_holding(nn.Conv2d(1, 1, 1, device="meta"), *weights[at : at + 2]) for at in (0, 2)]
     return gate_inputs(a, b, *layers)
 
 
-def _layer_norm_inputs(s: Setting, layout: str) -> Inputs:
+def _layer_norm_inputs(s: Setting, layout: str = "channels_last") -> Inputs:
     """Tokens have no layout of their own, only the strides of the map that they came from."""
     batch, channels, height, width = s.shape
     tokens = to_tokens(replace(s, layout=layout).map()).detach().requires_grad_()
     return tokens, s.leaf(batch, height * width, channels), s.weight(channels), s.weight(channels)
 
 
+def _step_along_stream(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor) -> Inputs:
+    factors = torch.full((len(x),), 1.25, dtype=weight.dtype, device=x.device)
+    return add_then_norm(_holding(nn.LayerNorm(len(weight), device="meta"), weight, bias), x, update, factors)
+
+
 # A name is the one that the op gives to `runs_kernels`, and then, in brackets, what sets this call of it apart.
 OPS = {
     "hybrid_pool_diff_conv": Op(_pool_inputs, hybrid_pool_diff_conv, 7),
     "hybrid_pool_diff_conv (dense)": Op(functools.partial(_pool_inputs, dense=True), hybrid_pool_diff_conv, 7),
-    "hybrid_pool_diff_conv (rectified)": Op(_pool_inputs, functools.partial(pool_and_convolve, bias=None, rectify=True)),
+    "hybrid_pool_diff_conv (rectified)": Op(
+        _pool_inputs, functools.partial(pool_and_convolve, bias=None, rectify=True)
+    ),
     "hybrid_pool_diff_conv (biased)": Op(
         functools.partial(_pool_inputs, biased=True), hybrid_pool_diff_conv, checked=False
     ),
@@ -195,6 +213,7 @@ OPS = {
     ),
     "batch_norm_act (residual)": Op(functools.partial(_norm_inputs, adds=True), _normalise),
     "batch_norm_act (then frozen)": Op(_norm_inputs, _normalise_twice),
+    "batch_norm_act (gate)": Op(functools.partial(_norm_inputs, adds=True), _norm_as_gate),
     "depthwise_conv3x3": Op(_depthwise_inputs, functools.partial(depthwise_conv3x3, activation="gelu")),
     "depthwise_conv3x3 (rectified)": Op(
         _depthwise_inputs, functools.partial(rectify_and_convolve, rectify=True, activation=None)
@@ -202,7 +221,8 @@ OPS = {
     "sigmoid_gate": Op(_maps(2), sigmoid_gate),
     "sigmoid_gate (three uses)": Op(_maps(1), three_uses),
     "gate_inputs": Op(_gate_inputs_inputs, _gate_inputs),
-    "add_layer_norm": Op(functools.partial(_layer_norm_inputs, layout="channels_last"), add_layer_norm),
+    "add_layer_norm": Op(_layer_norm_inputs, add_layer_norm),
+    "add_layer_norm (stream)": Op(_layer_norm_inputs, _step_along_stream),
     "add_layer_norm (strided)": Op(functools.partial(_layer_norm_inputs, layout="contiguous"), add_layer_norm),
 }
 

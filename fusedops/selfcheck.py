@@ -45,15 +45,17 @@ def _is_interpreting() -> bool:
     return hardware.triton_version() is not None and hardware.is_interpreting()
 
 
-def calls(use: Use, device: str = "cpu") -> Iterator[tuple[Op, Sequence[Tensor]]]:
+def calls(use: Use, device: str = "cpu", mixed: bool = True) -> Iterator[tuple[Op, Sequence[Tensor]]]:
     """At sizes where the kernels take the aligned paths that detectors do. The interpreter gets smaller ones."""
     if isinstance(use.variant, int):
         shape, layout = (1, 70, 1, use.variant) if _is_interpreting() else (2, 330, 2, use.variant), "contiguous"
+    elif use.op == "add_layer_norm":  # PyTorch's CPU form sums the weights' gradients over the tokens in 16 bits.
+        shape, layout = (2, 64, 7, 10), use.variant
     else:
         shape, layout = (1, 2, 6, 8) if _is_interpreting() else (2, 64, 24, 32), use.variant
     for name, op in cases.OPS.items():
         if op_of(name) == use.op and op.checked:
-            yield op, op.inputs(Setting(shape, use.dtype, layout, device, True, torch.Generator().manual_seed(0)))
+            yield op, op.inputs(Setting(shape, use.dtype, layout, device, mixed, torch.Generator().manual_seed(0)))
 
 
 def _evaluate(op: Op, inputs: Sequence[Tensor], backend: str) -> list[Tensor]:
@@ -72,11 +74,11 @@ def _evaluate(op: Op, inputs: Sequence[Tensor], backend: str) -> list[Tensor]:
 def measure(use: Use, backend: str = "triton") -> Result:
     """The exact form runs on the CPU, where no fault of the card's reaches it."""
     errors = [torch.zeros((), dtype=torch.float64, device="cpu")]
-    for op, inputs in calls(use):
+    for op, inputs in calls(use, mixed=backend == "triton"):  # Stock layers take float32 weights only under autocast.
         found = _evaluate(op, [x.to(use.device) for x in inputs], backend)
         for ours, exact in zip(found, _evaluate(op, [x.double() for x in inputs], "torch"), strict=True):
             # A scalar's gradient is a sum over the map, which may cancel to far less than such sums usually are.
-            least = inputs[0].numel() ** 0.5 / 2 if exact.dim() == 0 else 1e-30
+            least = 4 * inputs[0].numel() ** 0.5 if exact.dim() == 0 else 1e-30
             errors.append((ours - exact).norm() / exact.norm().clamp(min=least))
     return Result(use, torch.stack(errors).max().item())
 

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+import fusedops
 from fusedops import __main__ as command
 from fusedops import cases
 from fusedops.runtime import launch, verdicts
@@ -49,6 +50,13 @@ def test_the_command_reports_and_passes(monkeypatch, capsys):
     assert status == 0 and "All match." in text
     assert torch.__version__ in text and f"device: {DEVICE.type}" in text
     assert all(f"  {op}: " in text and f"ok       {op}" in text for op in cases.OP_NAMES)
+
+
+def test_the_pytorch_forms_pass_the_command_in_every_dtype(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["fusedops"])
+    with fusedops.use_backend("torch"):
+        assert command.main() == 0
+    assert "Checking the PyTorch forms" in capsys.readouterr().out
 
 
 @pytest.fixture
