@@ -1,4 +1,4 @@
-"""A pass over q and k that finds the heads whose scores are small enough for `bounded.py`, and packs narrow ones."""
+"""A pass over q and k that finds the heads whose scores suit `bounded.py`, and packs narrow ones."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +25,10 @@ from fusedops.runtime.launch import launch, next_power_of_2
 WIDEST = 32  # Past this the tensor cores set the pace, not the exponentials.
 FEWEST_KEYS = 1024  # Below this the added launches and bytes cost more than they save.
 LARGEST_SCORE = tl.constexpr(48.0)  # In base 2. It leaves float32 as much range again for the values and gradients.
+# The bounded loops' exponential is close, but its slope is up to 4% off. That shows in a head whose weights are all
+# nearly equal, so some row's scores must have this deviation.
+LEAST_DEVIATION = tl.constexpr(0.5)
+SAMPLE = tl.constexpr(64)  # Queries and keys from which a program estimates it.
 SHARES = tl.constexpr(8)  # Programs for each head.
 
 # Heads up to HALF wide fill half of the tensor cores' 16 columns. Packing puts the other half to use.
@@ -34,28 +38,43 @@ QUERY_FACTOR, KEY_FACTOR = tl.constexpr(27.0), tl.constexpr(2432.0)
 
 
 class Survey(NamedTuple):
-    norms: Any  # (B, heads, direction, q or k, SHARES): the largest squared norms, with q scaled
+    peaks: Any  # (B, heads, direction, 3, SHARES): the largest ‖scale * q‖², ‖k‖² and variance of a row's scores
     q: Any  # As the bounded loops read them: packed, or else the inputs themselves.
     k: Any
     v: Any
 
 
 @triton.jit
-def _norms_of(norms, place, heads):
-    return norms + ((place.batch * heads + place.head) * 2 + place.second.to(tl.int64)) * 2 * SHARES
+def _peaks_of(survey, place, heads):
+    return survey.peaks + ((place.batch * heads + place.head) * 2 + place.second.to(tl.int64)) * 3 * SHARES
+
+
+@triton.jit
+def _peak(shares):
+    """Scalar loads let ptxas see that all threads agree. After a reduction it can't, and serialises Hopper's products."""
+    peak = tl.load(shares)
+    for share in tl.static_range(1, SHARES):
+        peak = tl.maximum(peak, tl.load(shares + share))
+    return peak
 
 
 @triton.jit
 def is_bounded(survey, place, heads):
-    """Whether, by Cauchy and Schwarz, no score of this head is further than LARGEST_SCORE from 0.
+    """Whether this head's scores vary enough, and by Cauchy and Schwarz none is further than LARGEST_SCORE from 0."""
+    peaks = _peaks_of(survey, place, heads)
+    is_small = _peak(peaks) * _peak(peaks + SHARES) <= LARGEST_SCORE * LARGEST_SCORE
+    return is_small & (_peak(peaks + 2 * SHARES) >= LEAST_DEVIATION * LEAST_DEVIATION)
 
-    Scalar loads let ptxas see that all threads agree. After a reduction it can't, and serialises Hopper's products.
-    """
-    norms = _norms_of(survey.norms, place, heads)
-    query, key = 0.0, 0.0
-    for share in tl.static_range(SHARES):
-        query, key = tl.maximum(query, tl.load(norms + share)), tl.maximum(key, tl.load(norms + SHARES + share))
-    return query * key <= LARGEST_SCORE * LARGEST_SCORE
+
+@triton.jit
+def _largest_variance(q, k, place, queries, keys, scale, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    """Among evenly spaced queries, of their scores with evenly spaced keys."""
+    step = tl.arange(0, SAMPLE).to(tl.int64) * SHARES + place.block
+    query = load_tokens(q, place, step * queries // (SAMPLE * SHARES), queries, WIDTH, PADDED)
+    key = load_tokens(k, place, step * keys // (SAMPLE * SHARES), keys, WIDTH, PADDED)
+    scores = tl.dot(query, tl.trans(key)) * scale
+    scores -= tl.sum(scores, 1)[:, None] / SAMPLE
+    return tl.max(tl.sum(scores * scores, 1)) / SAMPLE
 
 
 @triton.jit
@@ -89,7 +108,8 @@ def attention_survey(
     queries, keys = pick((queries_a, queries_b), place), pick((keys_a, keys_b), place)
     column = tl.arange(0, LOADED)[None, :]
     scale = tl.cast(scale, tl.float32) * LOG2_E
-    norms = _norms_of(survey.norms, place, heads) + place.block
+    peaks = _peaks_of(survey, place, heads) + place.block
+    tl.store(peaks + 2 * SHARES, _largest_variance(q, k, place, queries, keys, scale, WIDTH, max(16, LOADED)))
 
     largest = tl.zeros((TOKENS,), tl.float32)
     for first in range(place.block * TOKENS, queries, SHARES * TOKENS):
@@ -101,7 +121,7 @@ def attention_survey(
             query *= tl.where(tl.abs(last) > 1e-30, rounded(last) / last, 1.0)[:, None]
             spare = tl.where(column == HALF - 1, QUERY_FACTOR, query - rounded(query))
             _store_halves(survey.q, place, token, queries, rounded(query), spare)
-    tl.store(norms, tl.max(largest))
+    tl.store(peaks, tl.max(largest))
 
     largest = tl.zeros((TOKENS,), tl.float32)
     for first in range(place.block * TOKENS, keys, SHARES * TOKENS):
@@ -113,7 +133,7 @@ def attention_survey(
             _store_halves(survey.k, place, token, keys, key, spare)
             value = load_tokens(v, place, token, keys, WIDTH, LOADED)
             _store_halves(survey.v, place, token, keys, value, tl.where(column < 2, 1.0, 0.0))
-    tl.store(norms + SHARES, tl.max(largest))
+    tl.store(peaks + SHARES, tl.max(largest))
 
 
 def by_head(x: Tensor, surveyed: bool) -> Tensor:
@@ -135,7 +155,7 @@ def take_survey(
     pairs = (queries, keys, values)
     inputs = [head_views(*pair) for pair in pairs]
     packed = [head_views(*(by_head(x, True) for x in pair)) for pair in pairs] if width <= HALF else inputs
-    survey = Survey(q.new_empty((batch, heads, 2, 2, SHARES.value), dtype=torch.float32), *packed)
+    survey = Survey(q.new_empty((batch, heads, 2, 3, SHARES.value), dtype=torch.float32), *packed)
     config = head_config("attention_survey", q)
     launch(
         attention_survey, 2 * batch * heads * SHARES.value, q.device, *inputs, survey, scale, batch, heads,

@@ -17,7 +17,7 @@ from fusedops.dynamic_conv.pooling import BINS, bin_weight
 from fusedops.dynamic_conv.taps import TapPlan
 from fusedops.frames.strips import map_view
 from fusedops.runtime import configs
-from fusedops.runtime.launch import ceil_div, launch
+from fusedops.runtime.launch import ceil_div, launch, register_limit
 
 SEGMENTS = tl.constexpr(16)
 COLUMNS = tl.constexpr(16)
@@ -183,6 +183,7 @@ def _tiling(name: str, x: Tensor, plan: TapPlan) -> tuple[configs.Config, int, d
     config = configs.config(f"{name}/contiguous/16", x)
     segments = ceil_div(x.shape[2], config["rows"]) * ceil_div(x.shape[3], COLUMNS.value)
     options = {"ROWS": config["rows"], "AHEAD": config["ahead"], "num_warps": 1, "num_stages": config["stages"]}
+    options |= register_limit(x.device, 1, config.get("registers"))
     tables = {"SIZE": plan.size, "REACH": plan.reach, "TAP_ROWS": plan.rows}
     return config, ceil_div(segments, SEGMENTS.value), options | tables
 

@@ -22,7 +22,7 @@ def channel_pairs(*maps: Tensor) -> list[Tensor] | None:
     """Channels-last bfloat16 maps as (B, C / 2, H, W) pairs, or None unless all can be and the card gains by it."""
 
     def can_pair(x: Tensor) -> bool:
-        steps = (x.shape[1], x.storage_offset(), x.stride(0), *x.stride()[2:])
+        steps = (x.shape[1], x.storage_offset(), x.data_ptr() // 2, x.stride(0), *x.stride()[2:])
         return x.dtype == torch.bfloat16 and is_channels_last(x) and x.stride(1) == 1 and not any(n % 2 for n in steps)
 
     if hardware.architecture(maps[0].device) not in _GAINS_FROM_PAIRS or not all(map(can_pair, maps)):

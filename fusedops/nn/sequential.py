@@ -47,7 +47,10 @@ def sequential(layers: Iterable[Any], x: Any, residual: Tensor | None = None, *,
 
 
 def concatenated(*branches: Branch) -> Tensor:
-    """The branches' results side by side along the channels. One that ends in a norm writes straight into its place."""
+    """The branches' results side by side along the channels. One that ends in a norm writes straight into its place.
+
+    Those last steps run at the end, so no branch may change another's input or residual in place.
+    """
     return tails.join([_plus(_open_ended(layers, x, True), residual) for layers, x, residual in branches])
 
 

@@ -25,7 +25,9 @@ def verdicts(monkeypatch):
     def recorded(*args):
         taken = survey.take_survey(*args)
         if taken is not None:
-            found.append((taken.norms.amax(4).prod(3) <= survey.LARGEST_SCORE.value**2).tolist())
+            query, key, variance = taken.peaks.amax(4).unbind(3)
+            is_small = query * key <= survey.LARGEST_SCORE.value**2
+            found.append((is_small & (variance >= survey.LEAST_DEVIATION.value**2)).tolist())
         return taken
 
     for module in (forward, backward):
@@ -56,10 +58,10 @@ def test_each_head_and_direction_takes_its_own_loop(width, verdicts):
 @pytest.mark.parametrize("width", [8, 16])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_scores_at_the_limit(width, sign, verdicts):
-    """All near +-47 in base 2, over a last block that is mostly padding."""
+    """All near +-40 in base 2, over a last block that is mostly padding."""
     q, k, v = halves(70, 70, 1, width)[:3]
-    level = (44 / 1.4427 / width**0.5) ** 0.5
-    tensors = [level + q / 16, sign * level + k / 16, v] * 2
+    level = (38 / 1.4427 / width**0.5) ** 0.5
+    tensors = [level + q / 16, sign * level + k / 6, v] * 2
     run(tensors, kernels=KERNELS)
     assert verdicts[0] == [[[True, True]]]
 
@@ -67,13 +69,22 @@ def test_scores_at_the_limit(width, sign, verdicts):
 def test_large_terms_that_cancel_in_the_score(verdicts):
     """Rounding scale * q to bfloat16 would show here, in whichever columns they lie."""
     q, k, v = halves(40, 70, 4, 8)[:3]
-    q, k = q / 8, k / 8
+    q, k = q / 2, k / 4
     for head in range(4):
         pair = slice(2 * head, 2 * head + 2)
         q[:, :, head, pair] = torch.tensor([4.0, 4.125])
         k[:, :, head, pair] = torch.randint(-2, 3, (1, 40, 1)).to(k) * torch.tensor([4.125, -4.0]).to(k) / 1.5
     run([q, k, v] * 2, kernels=KERNELS)
     assert np.all(verdicts)
+
+
+@pytest.mark.parametrize("width", [8, 16])
+@pytest.mark.parametrize(("length", "offset", "bounded"), [(0.03, 0, False), (0.03, 12, False), (0.3, 0, True)])
+def test_nearly_uniform_weights_whose_differences_are_the_whole_result(width, length, offset, bounded, verdicts):
+    q, k = (random(1, tokens, 1, width) for tokens in (64, 1024))
+    k -= k.mean(1, keepdim=True)
+    run([x.bfloat16() for x in (length * q, q, q, q, k + offset, k)], kernels=KERNELS)
+    assert verdicts[0][0][0][0] == bounded
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.5])

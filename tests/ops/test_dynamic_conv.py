@@ -154,5 +154,5 @@ def test_which_maps_go_in_pairs():
     x = halves(1, 8, 6, 7)
     assert planes_in_a_lane(x, x) == [2, 2, 2]
     assert planes_in_a_lane(x, x.contiguous()) == [2, 1, 1]
-    for unpaired in (x[:, :5], x[:, 1:5], x[:, ::2], x.half()):
+    for unpaired in (x[:, :5], x[:, 1:5], torch.from_dlpack(x[:, 1:5]), x[:, ::2], x.half()):
         assert planes_in_a_lane(unpaired, unpaired) == [1, 1, 1]
