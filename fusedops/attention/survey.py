@@ -51,7 +51,7 @@ def _peaks_of(survey, place, heads):
 
 @triton.jit
 def _peak(shares):
-    """Scalar loads let ptxas see that all threads agree. After a reduction it can't, and serialises Hopper's products."""
+    """Scalar loads let ptxas see that all threads agree. Otherwise it serialises Hopper's products."""
     peak = tl.load(shares)
     for share in tl.static_range(1, SHARES):
         peak = tl.maximum(peak, tl.load(shares + share))

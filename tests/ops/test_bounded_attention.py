@@ -69,7 +69,7 @@ def test_scores_at_the_limit(width, sign, verdicts):
 def test_large_terms_that_cancel_in_the_score(verdicts):
     """Rounding scale * q to bfloat16 would show here, in whichever columns they lie."""
     q, k, v = halves(40, 70, 4, 8)[:3]
-    q, k = q / 2, k / 4
+    q, k = q / 1.5, k / 1.5
     for head in range(4):
         pair = slice(2 * head, 2 * head + 2)
         q[:, :, head, pair] = torch.tensor([4.0, 4.125])
