@@ -12,9 +12,9 @@ CMEE_OPTIONS = ("efem", "msffm", "cmffm", "learn_mix", "printed_eq3", "printed_e
 class CMEEFusion(nn.Module):
     def __init__(self, channels: int, heads: int | None, config: ModelConfig) -> None:
         super().__init__()
-        self.printed_eq3, self.msffm_shortcut = config.printed_eq3, config.msffm_shortcut
+        self.printed_eq3 = config.printed_eq3
         self.efem = nn.ModuleList(EFEM(channels, config.dense_edge, config.learn_mix) for _ in range(2) if config.efem)
-        self.msffm = nn.ModuleList(MSFFM(channels) for _ in range(2) if config.msffm)
+        self.msffm = nn.ModuleList(MSFFM(channels, shortcut=config.msffm_shortcut) for _ in range(2) if config.msffm)
         self.cmffm = (
             CMFFM(channels, heads, kv_stride=config.kv_stride, printed_eq19=config.printed_eq19)
             if config.cmffm
@@ -27,9 +27,7 @@ class CMEEFusion(nn.Module):
         elif self.efem:
             a, b = self.efem[0](a), self.efem[1](b)
         if self.msffm:
-            # MSFFM averages over 17x17 cells and has no path round that, so alone it loses small objects.
-            context_a, context_b = self.msffm[0](a), self.msffm[1](b)
-            a, b = (a + context_a, b + context_b) if self.msffm_shortcut else (context_a, context_b)
+            a, b = self.msffm[0](a), self.msffm[1](b)
         return a + b if self.cmffm is None else self.cmffm(a, b)
 
 
