@@ -18,6 +18,7 @@ from fusedops.runtime.hardware import why_kernels_do_not_suit
 
 SIZE = 96
 SCHEDULES = {"cmee": {"epochs": 10, "batch": 16}, "trimodal": {"epochs": 2, "batch": 4}}
+ORIENTED_SCHEDULE = {"epochs": 16, "batch": 8}  # angles take more steps to learn
 FRAMES_SHOWN = 8
 
 
@@ -40,7 +41,8 @@ def command(
     )
     print(f"generated {data}: RGB is dark at night, and by day thermal misses about half of the objects")
 
-    schedule = SCHEDULES[family] | ({} if epochs is None else {"epochs": epochs})
+    schedule = ORIENTED_SCHEDULE if boxes == "oriented" else SCHEDULES[family]
+    schedule = schedule | ({} if epochs is None else {"epochs": epochs})
     result = train(data, out, model, size=SIZE, boxes=boxes, seed=seed, overwrite=overwrite, **schedule)
     print(f"held-out mAP50 {result['mAP50']:.3f}, mAP {result['mAP']:.3f}")
 
