@@ -45,16 +45,22 @@ def _is_interpreting() -> bool:
     return hardware.triton_version() is not None and hardware.is_interpreting()
 
 
-def calls(use: Use, device: str = "cpu", mixed: bool = True) -> Iterator[tuple[Op, Sequence[Tensor]]]:
-    """At sizes where the kernels take the aligned paths that detectors do. The interpreter gets smaller ones."""
+def _shapes(name: str, use: Use) -> list[tuple[int, ...]]:
+    """Sizes at which the kernels take the aligned paths that detectors do. The interpreter gets smaller ones."""
+    small = _is_interpreting() and use.device.type != "meta"
     if isinstance(use.variant, int):
-        shape, layout = (1, 70, 1, use.variant) if _is_interpreting() else (2, 330, 2, use.variant), "contiguous"
-    elif use.op == "add_layer_norm":  # PyTorch's CPU form sums the weights' gradients over the tokens in 16 bits.
-        shape, layout = (2, 64, 7, 10), use.variant
-    else:
-        shape, layout = (1, 2, 6, 8) if _is_interpreting() else (2, 64, 24, 32), use.variant
+        # Long rows take other kernels than short ones.
+        lengths = [70] if small else [1100, 330] if name == ATTENTION else [1100]
+        return [(1 if small else 2, tokens, 1 if small else 2, use.variant) for tokens in lengths]
+    if use.op == "add_layer_norm":  # PyTorch's CPU form sums the weights' gradients over the tokens in 16 bits.
+        return [(2, 64, 7, 10)]
+    return [(1, 2, 6, 8) if small else (2, 64, 24, 32)]
+
+
+def calls(use: Use, device: str = "cpu", mixed: bool = True) -> Iterator[tuple[Op, Sequence[Tensor]]]:
+    layout = use.variant if isinstance(use.variant, str) else "contiguous"
     for name, op in cases.OPS.items():
-        if op_of(name) == use.op and op.checked:
+        for shape in _shapes(name, use) if op_of(name) == use.op and op.checked else ():
             yield op, op.inputs(Setting(shape, use.dtype, layout, device, mixed, torch.Generator().manual_seed(0)))
 
 

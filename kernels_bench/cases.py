@@ -46,7 +46,9 @@ def _fusion_of(model: str, channels: int) -> torch.nn.Module:
     from fusedet.nets.zoo import model_config
 
     config = model_config(model, classes=("any",))
-    return build_fusion(config, channels, config.heads)
+    width = TRIMODAL_B1_ATTENTION[0][2]  # That detector's fusions take its backbone's heads.
+    heads = channels // width if model.startswith("trimodal") and channels % width == 0 else config.heads
+    return build_fusion(config, channels, heads)
 
 
 # Each block's constructor, given the channels, and how many maps it takes.

@@ -23,7 +23,7 @@ KERNELS = VARIANTS["triton"]
 
 # No side is a multiple of any tile, and the planes are on both sides of where the dynamic conv changes design.
 AWKWARD_MAPS = ((48, 37, 43), (19, 9, 11))
-AWKWARD_TOKENS = 203
+AWKWARD_TOKENS = 1103  # Enough for the kernels of long rows.
 
 
 class Use(NamedTuple):

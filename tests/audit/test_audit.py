@@ -23,6 +23,7 @@ pytest.importorskip("torchvision")
 
 from kernels_bench.audit import builds, counts, offline, sass, sections, workloads  # noqa: E402
 from kernels_bench.audit.autocast import autocast  # noqa: E402
+from kernels_bench.audit.table import Table  # noqa: E402
 from kernels_bench.audit.traffic import count  # noqa: E402
 
 
@@ -59,18 +60,16 @@ def test_the_counted_targets_hold_and_the_page_shows_todays_counts():
         assert sections.with_tables(page, tables) == page, "run `make docs`"
 
 
-def test_a_missed_target_fails(monkeypatch):
+def test_a_missed_target_fails_and_a_known_miss_shows(monkeypatch):
     monkeypatch.setattr(counts.cases, "PLAIN", {"gated_exchange": counts.cases.PLAIN["gated_exchange"]})
     monkeypatch.setattr(counts, "_add_op", lambda table, name, label, s: count(OPS[name].call, OPS[name].inputs(s)))
     monkeypatch.setitem(counts.OP_TARGETS, "gated_exchange", (2, 11, 0))
     assert "gated_exchange, contiguous: 3 launches, more than 2" in counts.ops_table().failures
 
-    monkeypatch.setattr(counts.cases, "BLOCKS", {"mage-bite": counts.cases.BLOCKS["mage-bite"]})
-    monkeypatch.setattr(counts, "FUSION_TARGETS", (1, 0.1))
-    assert [failure.split()[1:3] for failure in counts.blocks_table().failures] == [
-        ["contiguous:", "keeps"],
-        ["channels_last:", "keeps"],
-    ]
+    monkeypatch.setattr(counts, "KNOWN_MISSES", {"known": (0.6, 0.75)})
+    for name, kept, failures in (("known", 0.74, 0), ("known", 0.76, 1), ("other", 0.74, 1)):
+        assert counts._judge_fusion(table := Table("", ()), name, "", 0.5, kept) == "**missed**: keeps over 70%"
+        assert len(table.failures) == failures
 
 
 @pytest.mark.parametrize("name", ["cmee-n", "trimodal-b0"])

@@ -156,7 +156,7 @@ def test_a_fields_steps_follow_from_its_values_among_the_defaults(monkeypatch):
 def test_every_default_entry_is_timed_and_checked_by_some_workload():
     keys, meter = list(configs.defaults()), MadeUpMeter()
     maps = [(16, *shape[1:]) for shape in tune.ops.DEFAULT_MAPS["cuda"]]
-    timed = workloads.timed_uses(meter, keys, 1, maps, [(16, 1, width) for width in workloads.HEAD_WIDTHS])
+    timed = workloads.timed_uses(meter, keys, 1, maps, [(1100, 1, width) for width in workloads.HEAD_WIDTHS])
     assert set(timed) == set(workloads.awkward_uses(meter, keys)) == set(keys)
     assert {use.step for use in timed["exchange_forward/contiguous/16"]} == {"forward"}
     assert {use.step for use in timed["exchange_backward/contiguous/16"]} == {"forward_backward"}
