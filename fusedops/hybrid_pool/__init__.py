@@ -37,12 +37,21 @@ def pool_and_convolve(
     if bias is not None:
         bias = arguments.parameter("bias", bias, x, (channels,))
 
-    if not runs_kernels("hybrid_pool_diff_conv", x):
-        pooled = torch_form.hybrid_pool(F.relu(x) if rectify else x, mix)
-    elif weight.shape[1] == 1:
+    if weight.shape[1] == 1 and runs_kernels("hybrid_pool_diff_conv", x):
         return hybrid_pool(x, mix, base, weight, bias, rectify)[0]
-    else:
-        pooled = hybrid_pool(x, mix, None, None, None, rectify)[0]
+    pooled = _pooled(x, mix, rectify)
     bias = None if bias is None else bias.to(x.dtype)
     convolved = F.conv2d(pooled, weight.to(x.dtype), bias, padding=1, groups=int(channels) // int(weight.shape[1]))
     return in_layout_of(convolved - base, x)
+
+
+def pool(x: Tensor, mix: Tensor, rectify: bool) -> Tensor:
+    """The mixed pools alone, of x or of relu(x)."""
+    x = arguments.activation("x", x)
+    return _pooled(x, arguments.parameter("mix", mix, x, (), (x.shape[1],)), rectify)
+
+
+def _pooled(x: Tensor, mix: Tensor, rectify: bool) -> Tensor:
+    if runs_kernels("hybrid_pool_diff_conv", x):
+        return hybrid_pool(x, mix, None, None, None, rectify)[0]
+    return torch_form.hybrid_pool(F.relu(x) if rectify else x, mix)

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from fusedops.hybrid_pool import pool_and_convolve, torch_form
+from fusedops.hybrid_pool import pool, pool_and_convolve
 from fusedops.nn.common import NormLayer, one_map, separable
 from fusedops.nn.sequential import gated, sequential, unpacked
 from fusedops.runtime import arguments
-from fusedops.runtime.layers import is_convolution, is_depthwise, is_stock
-from fusedops.sigmoid_gate import three_uses
+from fusedops.runtime.layers import is_depthwise, is_stock
+from fusedops.sigmoid_gate import three_uses, three_uses_one_subtracted
 
 
 class Mix(nn.Module):
@@ -53,13 +53,18 @@ class EFEM(nn.Module):
         self.gate = nn.Sequential(nn.Conv2d(channels, channels, 1, bias=False), norm_layer(channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        source, base, x = three_uses(one_map("x", x, self.channels))
-        if not (is_depthwise(self.edge) or is_convolution(self.edge, 3, 1)):
-            return self.enhance(x, self.edge(torch_form.hybrid_pool(self.smooth(source), self.mix())) - base)
+        x = one_map("x", x, self.channels)
         layers = unpacked(self.smooth)
         rectify = is_stock(nn.ReLU, layers[-1])  # The pooling takes it, whatever kind of norm comes before.
-        smooth = sequential(layers[:-1] if rectify else layers, source)
-        return self.enhance(x, pool_and_convolve(smooth, base, self.mix(), self.edge.weight, self.edge.bias, rectify))
+        layers = layers[:-1] if rectify else layers
+        if is_depthwise(self.edge):
+            source, base, x = three_uses(x)
+            smooth = sequential(layers, source)
+            edge = pool_and_convolve(smooth, base, self.mix(), self.edge.weight, self.edge.bias, rectify)
+        else:
+            source, subtract_x, x = three_uses_one_subtracted(x)
+            edge = subtract_x(self.edge(pool(sequential(layers, source), self.mix(), rectify)))
+        return self.enhance(x, edge)
 
     def enhance(self, x: Tensor, edge: Tensor) -> Tensor:
         """Eqs. 5 and 6, for an edge map however it was made."""

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from fusedops.runtime import configs, first_use, hardware
 
 BACKENDS = ("auto", "triton", "torch")
+WIDEST_FLOAT32_HEAD = 32  # Wider ones leave the attention kernels no registers for tiles of a useful size.
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 # Addresses are 64-bit, but indices within a sample, rounded up to whole tiles, are 32-bit.
@@ -108,14 +109,16 @@ def runs_kernels(op: str, x: Tensor, limit: str | None = None) -> bool:
         return True
     if not hardware.is_gpu(x.device):
         return False
-    reason = limit or hardware.why_kernels_do_not_suit(x.device) or _measured_slower(op, x)
+    reason = limit or hardware.why_kernels_do_not_suit(x.device) or _known_slower(op, x)
     if reason := reason or first_use.objection(op, x):
         _explain_once(reason)
         return False
     return True
 
 
-def _measured_slower(op: str, x: Tensor) -> str | None:
+def _known_slower(op: str, x: Tensor) -> str | None:
+    if op == "bidirectional_cross_attention" and x.dtype == torch.float32 and x.shape[3] > WIDEST_FLOAT32_HEAD:
+        return f"the attention kernels don't suit float32 heads wider than {WIDEST_FLOAT32_HEAD}"
     if not torch.compiler.is_compiling() and configs.torch_is_ahead(op, x):
         return f"PyTorch was measured faster at some sizes of {op} on this kind of GPU"
     return None

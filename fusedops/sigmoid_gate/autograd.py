@@ -19,8 +19,8 @@ def self_gate_backward(grad: Tensor, x: Tensor, logits: Tensor, needs: list[bool
     return [empty_map(x) if needs[0] else None, empty_map(logits) if needs[1] else None]
 
 
-@kernel_op("Tensor[] grads, bool[] needs", "fusedops.sigmoid_gate.kernels:add")
-def add_gradients(grads: list[Tensor], needs: list[bool]) -> list[Tensor]:
+@kernel_op("Tensor[] grads, float sign, bool[] needs", "fusedops.sigmoid_gate.kernels:add")
+def add_gradients(grads: list[Tensor], sign: float, needs: list[bool]) -> list[Tensor]:
     return [empty_map(grads[0])]
 
 
@@ -36,13 +36,28 @@ class SelfGate(torch.autograd.Function):
 
 
 class ThreeUses(torch.autograd.Function):
+    """The second use's gradient is multiplied by `sign`."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Any:
+    def forward(ctx: Any, x: Tensor, sign: float) -> Any:
+        ctx.sign = sign
         return x.view_as(x), x.view_as(x), x.view_as(x)
 
     @staticmethod
     def backward(ctx: Any, first: Tensor, second: Tensor, third: Tensor) -> Any:
-        return gradients(add_gradients, [True], [first, second, third])[0]
+        return gradients(add_gradients, [True], [first, second, third], ctx.sign)[0], None
+
+
+class Difference(torch.autograd.Function):
+    """a - b, where b is the second of `ThreeUses` with the sign -1, which negates its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        return a - b
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad, grad
 
 
 differentiate(self_gate, SelfGate)

@@ -25,16 +25,15 @@ def sigmoid_gate_backward(
 
 
 @tile_kernel
-def add_maps(maps, out, channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr):
+def add_maps(maps, sign, out, channels, pixels, width, CHANNELS: tl.constexpr, PIXELS: tl.constexpr):
+    """The first + sign * the second + the third."""
     tile = find_tile(channels, pixels, width, CHANNELS, PIXELS)
-    total = load_tile(maps[0], tile)
-    for index in tl.static_range(1, len(maps)):
-        total += load_tile(maps[index], tile)
-    store_tile(out, tile, total)
+    total = load_tile(maps[0], tile) + load_tile(maps[1], tile) * tl.cast(sign, tl.float32)
+    store_tile(out, tile, total + load_tile(maps[2], tile))
 
 
-def add(outputs: list[Tensor], grads: list[Tensor], needs: list[bool]) -> None:
-    Tiles("sigmoid_gate", outputs[0]).launch(add_maps, tuple(map(pixel_view, grads)), pixel_view(outputs[0]))
+def add(outputs: list[Tensor], grads: list[Tensor], sign: float, needs: list[bool]) -> None:
+    Tiles("sigmoid_gate", outputs[0]).launch(add_maps, tuple(map(pixel_view, grads)), sign, pixel_view(outputs[0]))
 
 
 def forward(outputs: list[Tensor], x: Tensor, logits: Tensor) -> None:

@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--counts", action="store_true", help="only count launches and bytes; compile nothing")
     what.add_argument("--networks", action="store_true", help="only count whole detectors")
     what.add_argument("--bounds", action="store_true", help="count, and compile only the kernels that have targets")
-    what.add_argument("--all", action="store_true", help="compile everything in every dtype, and for every card")
+    what.add_argument("--all", action="store_true", help="also compile for sm_100, sm_120 and gfx942")
+    what.add_argument("--wide", action="store_true", help="compile every op and step in every dtype, at more sizes")
     parser.add_argument("--arch", nargs="+", choices=ALL_ARCHITECTURES, help="compile for these cards")
     only = "count nothing, and compile only the workloads or kernels whose name has this"
     parser.add_argument("--only", default="", metavar="TEXT", help=only)

@@ -11,11 +11,9 @@ LIMITS = {"bytes": 3.0e6, "instructions": 33e6, "exponentials": 3.9e6, "matmul":
 
 # The matrix products that each attention kernel does for a score.
 PRODUCTS = {"forward": 2, "queries": 3, "keys": 4}
-# What the online kernels still touch of a head that is bounded.
-LEFT_TO_DO = {"attention_backward_queries": ("grad", "ungated", "log_sums", "passed_on"), "attention_backward_keys": ()}
 
-# Forward and backward at 16 x 8 heads x 6,400 tokens, width 8.
-ATTENTION_MICROSECONDS = 4500
+# For a whole forward and backward pass, by the case of the bounds table.
+TOTAL_MICROSECONDS = {"6400x8x8": 4500}
 DYNAMIC_CONV_INSTRUCTIONS = {"channels_last": 45, "contiguous": 40}
 BOUND_BY_BYTES = (
     "batch_norm",
@@ -58,11 +56,8 @@ def _outputs_per_trip(call: Launch) -> int | None:
 def bound(call: Launch, main_loop: list[str]) -> Bound | None:
     """Halos, prologues and idle lanes are left out, so the true time can only be longer. Heads count as bounded."""
     per_trip, named = _outputs_per_trip(call), call.named
-    if call.name == "attention_survey":
-        return _bound_of(0, bytes=tensor_bytes(call.tensors))
-    if call.name in LEFT_TO_DO and named["survey"] is not None:
-        touched = Launch(call.kernel, call.programs, tuple(named[name] for name in LEFT_TO_DO[call.name]), {}).tensors
-        return _bound_of(0, bytes=tensor_bytes(touched)) if touched else None
+    if named.get("survey") is not None and call.name.startswith(("attention_survey", "attention_backward")):
+        return _bound_of(0, bytes=tensor_bytes(call.tensors)) if call.tensors else None
     if per_trip is None:
         return None
     per_output = 32 * named["num_warps"] / per_trip

@@ -88,6 +88,8 @@ def problems(workload: Workload, compiled: Compiled) -> Iterator[str]:
         yield f"needs {code.shared} bytes of shared memory, of {SHARED_MEMORY[workload.architecture]}"
     if compiled.multiplies and workload.dtype != "float32" and not code.tensor_cores:
         yield "multiplies matrices with no tensor cores"
+    if code.serialised and workload.dtype != "float32":
+        yield "has its matrix products serialised by ptxas"
 
 
 def kernels_table(builds: Sequence[Build], architectures: Sequence[str]) -> Table:
@@ -118,6 +120,7 @@ def bounds_table(builds: Sequence[Build]) -> Table:
         ("op", "case", "pass", "kernel", "instructions", "bound, µs", "bound by"),
     )
     launches = [(*one, compiled) for job, compiled in builds if compiled.main_loop for one in job.bounded]
+    totals: dict[str, float] = defaultdict(float)
     for _, workload, call, compiled in sorted(launches, key=lambda one: one[0]):
         if (bound := bounds.bound(call, compiled.main_loop)) is None:
             continue
@@ -125,6 +128,10 @@ def bounds_table(builds: Sequence[Build]) -> Table:
             table.failures.append(f"{call.name} ({workload}) {failure}")
         if workload.is_tabled:
             case = workload.layout if workload.variant == workload.layout else "x".join(map(str, workload.shape))
-            figures = (f"{bound.instructions:.1f}", f"{bound.microseconds[bound.limit]:.0f}", bound.limit)
+            least = bound.microseconds[bound.limit]
+            totals[case] += least
+            figures = (f"{bound.instructions:.1f}" if bound.instructions else "", f"{least:.0f}", bound.limit)
             table.rows.append((workload.name, case, "backward" if call.in_backward else "forward", call.name, *figures))
+    for case, most in bounds.TOTAL_MICROSECONDS.items():
+        table.require(totals[case] <= most, f"attention at {case} is bound to {totals[case]:.0f} µs, more than {most}")
     return table

@@ -26,8 +26,6 @@ OP_TARGETS = {
 
 # The largest share of its plain form's bytes that a fusion may move, and keep.
 FUSION_TARGETS = (0.6, 0.7)
-# The fusions that miss a target, with the shares that they may not pass meanwhile.
-KNOWN_MISSES: dict[str, tuple[float, float]] = {"cmee-paper": (0.63, 0.7)}
 
 H100_MULTIPROCESSORS = 132
 
@@ -113,11 +111,10 @@ def blocks_table() -> Table:
 
 def _judge_fusion(table: Table, name: str, layout: str, moved: float, kept: float) -> str:
     missed = []
-    limits = KNOWN_MISSES.get(name, FUSION_TARGETS)
-    for what, share, target, most in zip(("moves", "keeps"), (moved, kept), FUSION_TARGETS, limits):
+    for what, share, most in zip(("moves", "keeps"), (moved, kept), FUSION_TARGETS):
         failure = f"{name}, {layout}: {what} {share:.1%} of the plain form's bytes, more than {most:.1%}"
         table.require(share <= most, failure)
-        missed += [f"{what} over {target:.0%}"] * (share > target)
+        missed += [f"{what} over {most:.0%}"] * (share > most)
     return f"**missed**: {', '.join(missed)}" if missed else "met"
 
 

@@ -29,6 +29,14 @@ SHARED_MEMORY = {
 }
 
 
+# The arguments that attention's online kernels still use for a head that the survey found bounded.
+_WHEN_BOUNDED = {
+    "attention_forward": ("survey", "residual", "gate", "out", "ungated", "log_sums"),
+    "attention_backward_queries": ("grad", "gate", "ungated", "log_sums", "passed_on", "gate_sums", "deltas"),
+    "attention_backward_keys": (),
+}
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: Any
@@ -47,8 +55,14 @@ class Launch:
 
     @property
     def tensors(self) -> list[Tensor]:
-        found: list[Tensor] = []
-        launch.map_tensors(found.append, self.args)
+        """Those that it reads or writes. Where attention chooses on the device, every head counts as bounded."""
+        arguments, found = dict(zip(self.kernel.arg_names, self.args)), list[Tensor]()
+        if (survey := arguments.get("survey")) is not None:
+            used = _WHEN_BOUNDED.get(self.name, arguments)
+            if self.name == "attention_survey" and survey.q is arguments["q"]:  # Nothing is packed.
+                used = ("q", "k")
+            arguments = {name: value for name, value in arguments.items() if name in used}
+        launch.map_tensors(found.append, tuple(arguments.values()))
         return found
 
 

@@ -33,11 +33,11 @@ def counted(only_networks: bool = False) -> dict[str, Table]:
 def compiled(arguments: argparse.Namespace, cards: Sequence[str]) -> dict[str, Table]:
     if arguments.bounds:
         cards = [workloads.TARGET_CARD]
-    chosen = (workloads.wide if arguments.all else workloads.usual)(cards)
+    chosen = (workloads.wide if arguments.wide else workloads.usual)(cards)
     jobs = builds.jobs((one for one in chosen if one.is_tabled or not arguments.bounds), arguments.only)
     if not jobs:
         raise Refusal(f"--only {arguments.only!r} is in the name of no detector, op or kernel")
-    print(f"Compiling {len(jobs)} distinct kernels, a second or two each until Triton has cached them.\n", flush=True)
+    print(f"Compiling {len(jobs)} distinct kernels, a few seconds each until Triton has cached them.\n", flush=True)
     built = builds.build_all(jobs, arguments.jobs)
     return {"kernels": builds.kernels_table(built, cards), "bounds": builds.bounds_table(built)}
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedops.cases import ATTENTION, DTYPES, LAYOUTS, OP_NAMES, OPS, Setting, as_tuple, op_of
+from fusedops.runtime.backend import WIDEST_FLOAT32_HEAD
 from kernels_bench import cases
 from kernels_bench.audit.autocast import autocast
 from kernels_bench.audit.offline import Launch, recording
@@ -19,7 +20,7 @@ DETECTORS = {"cmee-n": (512, 640), "cmee-paper": (640, 640), "trimodal-b1": (320
 
 HEADLINE_MAP = cases.CMEE_PAPER_MAPS[0]
 HEADLINE_ATTENTION = (*cases.NARROW_ATTENTION, cases.TRIMODAL_B1_ATTENTION[1])
-# The others that `--all` compiles for: smaller planes, one that is no multiple of 16, and the widest heads.
+# The others that `--wide` compiles for: smaller planes, one that is no multiple of 16, and the widest heads.
 OTHER_MAPS = (*cases.CMEE_PAPER_MAPS[1:], cases.TRIMODAL_B1_MAPS[3])
 OTHER_ATTENTION = ((400, 8, 128),)
 
@@ -117,7 +118,9 @@ def steps(architecture: str, dtype: str, tasks: Sequence[str] = ("training",)) -
 def ops(architecture: str, dtype: str, names: Sequence[str] = tuple(OPS), wide: bool = False) -> Iterator[Workload]:
     for name in names:
         if op_of(name) == ATTENTION:
+            # `auto` leaves wide float32 heads to SDPA.
             shapes = HEADLINE_ATTENTION + OTHER_ATTENTION * wide
+            shapes = tuple(shape for shape in shapes if dtype != "float32" or shape[2] <= WIDEST_FLOAT32_HEAD)
             yield from (Workload(name, shape, "channels_last", dtype, architecture) for shape in shapes)
         else:
             for shape in (HEADLINE_MAP, *OTHER_MAPS * wide):
@@ -131,8 +134,7 @@ def usual(architectures: Sequence[str]) -> Iterator[Workload]:
         yield from ops(card, "bfloat16", tuple(OPS if card == TARGET_CARD else cases.PLAIN))
         if card in (TARGET_CARD, TIGHTEST_CARD):
             yield from ops(card, "float32", OP_NAMES)
-            for dtype in ("bfloat16", "float32"):
-                yield from ops(card, dtype, [ATTENTION], wide=True)
+            yield from ops(card, "bfloat16", [ATTENTION], wide=True)
         if card == TARGET_CARD:
             yield from ops(card, "float16", OP_NAMES)
 

@@ -60,16 +60,14 @@ def test_the_counted_targets_hold_and_the_page_shows_todays_counts():
         assert sections.with_tables(page, tables) == page, "run `make docs`"
 
 
-def test_a_missed_target_fails_and_a_known_miss_shows(monkeypatch):
+def test_a_missed_target_fails(monkeypatch):
     monkeypatch.setattr(counts.cases, "PLAIN", {"gated_exchange": counts.cases.PLAIN["gated_exchange"]})
     monkeypatch.setattr(counts, "_add_op", lambda table, name, label, s: count(OPS[name].call, OPS[name].inputs(s)))
     monkeypatch.setitem(counts.OP_TARGETS, "gated_exchange", (2, 11, 0))
     assert "gated_exchange, contiguous: 3 launches, more than 2" in counts.ops_table().failures
 
-    monkeypatch.setattr(counts, "KNOWN_MISSES", {"known": (0.6, 0.75)})
-    for name, kept, failures in (("known", 0.74, 0), ("known", 0.76, 1), ("other", 0.74, 1)):
-        assert counts._judge_fusion(table := Table("", ()), name, "", 0.5, kept) == "**missed**: keeps over 70%"
-        assert len(table.failures) == failures
+    assert counts._judge_fusion(table := Table("", ()), "", "", 0.5, 0.74) == "**missed**: keeps over 70%"
+    assert len(table.failures) == 1
 
 
 @pytest.mark.parametrize("name", ["cmee-n", "trimodal-b0"])

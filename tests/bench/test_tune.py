@@ -107,7 +107,7 @@ def test_auto_is_told_only_where_pytorch_is_clearly_faster(bench, meter):
     for run, (pytorch, ahead) in enumerate([(0.5, True), (0.95, False)]):
         meter.by_backend["torch"] = pytorch
         assert bench(*TUNE, "--steps", "backends", out=f"{run}.json")[0] == 0
-        assert bool(backend._measured_slower("sigmoid_gate", a_map())) == ahead
+        assert bool(backend._known_slower("sigmoid_gate", a_map())) == ahead
         assert not configs.torch_is_ahead("sigmoid_gate", a_map().repeat(4, 1, 1, 1))
 
 

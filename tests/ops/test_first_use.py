@@ -278,3 +278,9 @@ def test_the_table_has_every_op():
     assert set(re.findall(r'runs_kernels\("(\w+)"', source)) == set(cases.OP_NAMES)
     launchers = set(re.findall(r'"(fusedops\.\w+\.\w+:\w+)"', source)) - {"fusedops.package.module:function"}
     assert set(map(first_use.op_in, launchers)) == set(cases.OP_NAMES)
+
+
+def test_auto_leaves_wide_float32_heads_to_sdpa(card, caplog):
+    stream = [random(1, 3, 1, 40)] * 3
+    fusedops.bidirectional_cross_attention(stream, stream)
+    assert not card.own and not card.checking and "float32 heads wider than 32" in caplog.text
