@@ -23,6 +23,7 @@ Size = tuple[int, int]  # height, width
 COORDINATES = 4
 ORIENTED_COORDINATES = 8
 BOX_KINDS = {"horizontal": COORDINATES, "oriented": ORIENTED_COORDINATES}
+_UPRIGHT_SHARE = 0.999  # of its enclosing box, which an upright one fills
 Array = TypeVar("Array", Tensor, np.ndarray)
 
 
@@ -104,6 +105,10 @@ def has_area(boxes: Array) -> Array:
     if is_oriented(boxes):
         return areas(boxes) > 0
     return (boxes[..., 2] > boxes[..., 0]) & (boxes[..., 3] > boxes[..., 1])
+
+
+def is_turned(boxes: Array) -> Array:
+    return areas(boxes) < _UPRIGHT_SHARE * areas(enclosing(boxes))
 
 
 def mapped(boxes: np.ndarray, matrices: np.ndarray) -> np.ndarray:

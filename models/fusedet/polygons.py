@@ -58,6 +58,15 @@ def stays(corners: np.ndarray, threshold: float) -> np.ndarray:
     return alive
 
 
+def rectangle_around(points: np.ndarray) -> np.ndarray:
+    """The smallest one around (N, 2) points, clockwise. Points in a line give a rectangle with no area."""
+    rectangle = shapely.oriented_envelope(shapely.multipoints(points))
+    if not rectangle.area:
+        return points[[0] * 4]
+    corners = shapely.get_coordinates(rectangle)[:4]
+    return corners if rectangle.exterior.is_ccw else corners[::-1]  # y points down
+
+
 def cropped(corners: np.ndarray, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Move each one's sides inwards until they touch its part within its window. Also gives that part's share."""
     whole = _shapes(corners)

@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 from fusedet import create_model, open_dataset, save_model
 from fusedet.commands import app
 from fusedet.data.synthetic import CLASSES, generate
+from fusedet.nets.detector import Detector
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +47,14 @@ def make_run(tmp_path_factory, pairs):
 @pytest.fixture(scope="session")
 def run(make_run):
     return make_run("cmee-n", size=120)
+
+
+@pytest.fixture
+def fed(monkeypatch):
+    """The images that any detector is given."""
+    images, forward = [], Detector.forward
+    monkeypatch.setattr(Detector, "forward", lambda model, given: images.extend(given) or forward(model, given))
+    return images
 
 
 @pytest.fixture(scope="session")

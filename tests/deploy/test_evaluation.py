@@ -165,3 +165,12 @@ def test_an_oriented_model_is_scored_on_corners_and_knows_what_is_difficult(make
         2,
         1,
     )
+
+
+def test_an_oriented_model_is_scored_on_the_kind_that_was_asked_for_or_labelled(make_run, tmp_path):
+    model = load_model(make_run("cmee-n", size=32, width=1 / 16, boxes="oriented"))
+    root = yolo_set(tmp_path, {"val": "a"})
+    assert not evaluate(model, open_dataset(root, "val")).oriented
+    assert evaluate(model, open_dataset(root, "val", boxes="oriented")).oriented
+    write(root / "labels/val/a.txt", "10 4 30 14 26 22 6 12 car 0")
+    assert not evaluate(model, open_dataset(root, "val", boxes="horizontal")).oriented

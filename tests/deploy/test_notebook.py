@@ -1,11 +1,14 @@
 import io
+import shutil
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from fusedet import load_model, open_dataset, predict
+from fusedet import create_model, load_model, open_dataset, predict, save_model
+from fusedet.evaluation import evaluate
 from tests.data.builders import noise, write
 
 FEW = {"max_detections": 5}
@@ -109,3 +112,27 @@ def test_wrong_inputs_get_a_message(model, arguments, options, error, message):
 def test_an_image_in_the_models_place():
     with pytest.raises(TypeError, match="the first argument must be a detector"):
         predict(RGB, HEAT)
+
+
+def test_a_result_plots_after_its_file_is_gone(model, files, tmp_path):
+    result = predict(model, shutil.copy(files[0], tmp_path / "a.png"), files[1], **FEW)
+    (tmp_path / "a.png").unlink()
+    assert result.plot() == predict(model, *files, **FEW).plot()
+
+
+def test_arguments_of_the_wrong_type_are_named(model, pairs, tmp_path):
+    for call, arguments, message in (
+        (evaluate, (tmp_path, open_dataset(pairs, "val")), "load_model"),
+        (evaluate, (model, str(pairs)), "open_dataset"),
+        (save_model, (tmp_path / "a.safetensors", model), "a detector and then a path"),
+        (open_dataset, (pairs, 1), "a split goes by its name"),
+        (create_model, (model, 3), "a model goes by its name"),
+        (partial(predict, size=(64, 64)), (model, noise(8, 8, 3)), "size is one number"),
+    ):
+        with pytest.raises(TypeError, match=message):
+            call(*arguments)
+
+
+def test_a_wrapped_model_is_saved_so_that_it_loads(model, tmp_path):
+    save_model(torch.compile(torch.nn.DataParallel(model), backend="eager"), tmp_path / "a.safetensors")
+    torch.testing.assert_close(load_model(tmp_path / "a.safetensors").state_dict(), model.state_dict())

@@ -199,3 +199,12 @@ def test_detections_are_in_the_pixels_of_a_bordered_file(scored, tmp_path):
         scored(content, tmp_path / "set")
     content["images"][1] |= {"width": 640, "height": 512}
     assert scored(content, tmp_path / "set")["mAP"] == 1
+
+
+def test_turned_detections_meet_horizontal_labels_as_the_boxes_around_them(scored, folder):
+    diamond = {"image_id": "b", "category_id": "car", "corners": [20, 13, 28, 8, 36, 13, 28, 18], "score": 1}
+    outlined = labels() | {"annotations": rows((10, 20), (3, 7), segmentation=[[20, 8, 36, 8, 36, 18, 20, 18]])}
+    for data in (folder, outlined):
+        saved = scored([diamond], data)
+        assert (saved["oriented"], saved["per_class"]["car"]["mAP"]) == (False, 1)
+    assert scored([diamond], folder, "--boxes", "oriented")["per_class"]["car"]["mAP75"] == 0

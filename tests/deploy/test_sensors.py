@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from fusedet import load_model, open_dataset
+from fusedet import load_model, open_dataset, predict
 from fusedet.evaluation import evaluate
-from fusedet.nets.detector import Detector
 from tests.data.builders import noise, write
 from tests.deploy.test_predict import write_video
 
@@ -17,14 +16,6 @@ QUICK = ("--no-pictures", "--max-detections", 1, "--overwrite")
 @pytest.fixture(scope="module")
 def tiny(make_run):
     return make_run("cmee-n", size=64, width=1 / 16)
-
-
-@pytest.fixture
-def fed(monkeypatch):
-    """The images that any detector is given."""
-    images, forward = [], Detector.forward
-    monkeypatch.setattr(Detector, "forward", lambda model, given: images.extend(given) or forward(model, given))
-    return images
 
 
 @pytest.mark.parametrize(
@@ -81,7 +72,19 @@ def test_flags_that_leave_nothing_are_refused(fusedet, tiny, pairs, tmp_path):
         ((colour, "--sensor", "rgb", "--blank", "rgb"), "left with no sensor"),
         ((colour, "--blank", "event"), "can't blank 'event'"),
         ((colour, heat, "--sensor", "rgb"), "a lone input"),
+        ((pairs, "--sensor", "rgb"), "has rgb, thermal; --blank thermal"),
         ((pairs, "--unpaired"), "is for a folder"),
     ):
         with pytest.raises(ValueError, match=message):
             fusedet("predict", tiny, *arguments, "--out", tmp_path)
+
+
+def test_a_model_may_skip_the_middle_sensor(make_run, fed):
+    colour, events = noise(32, 48, 3), noise(32, 48, seed=1)
+    result = predict(make_run("cmee-n", size=64, width=1 / 16, modalities="rgb,event"), colour, event=events)
+    assert np.array_equal((fed[0][4] * 255).round(), events) and not result.missing
+
+
+def test_a_set_of_pairs_says_that_it_is_not_of_one_sensor(pairs, caplog):
+    assert open_dataset(pairs, "val", sensor="thermal").modalities == ("rgb", "thermal")
+    assert "in spite of --sensor" in caplog.text

@@ -56,6 +56,7 @@ def test_each_object_is_found_once_and_whole(kind, longest, error):
     assert overlaps.max(axis=1).min() > (0.6 if error else 0.99)
     assert found["labels"][overlaps.argmax(axis=1)].tolist() == labels.tolist()
     assert found["scores"].diff().max() <= 0
+    assert shapely.is_ccw(shapely.linearrings(corners_of(rows_of(found).numpy()))).all()  # clockwise, with y down
 
 
 def test_neighbours_that_one_tile_tells_apart_stay_apart():

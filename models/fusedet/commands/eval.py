@@ -10,12 +10,13 @@ import typer
 from fusedet.commands._data_options import with_data_options
 from fusedet.commands._model_options import Device, Images, NmsIou, Overwrite, Size, Workers, load_for_inference
 from fusedet.commands._tile_options import Tile, TileOverlap
-from fusedet.data import open_dataset
+from fusedet.data.catalog import Catalog
 from fusedet.data.dataset import PairedDataset
+from fusedet.data.opening import open_split
 from fusedet.data.options import DataOptions
-from fusedet.data.record import open_as_trained, warn_if_trained_on
+from fusedet.data.record import open_as_trained, warn_if_resized, warn_if_trained_on
 from fusedet.evaluation import SCORE_THRESHOLD, Scorer, plots, report, require_boxes
-from fusedet.evaluation.labels import labels_of_file, labels_of_set
+from fusedet.evaluation.labels import as_labelled, labels_of_file, labels_of_set
 from fusedet.evaluation.matching import kind_of
 from fusedet.evaluation.results import RESULT_ENDINGS, read_results
 from fusedet.evaluation.rivals import score_results
@@ -62,8 +63,11 @@ def _model_job(run: Path, data: Path, flags: dict[str, Any]) -> _Job:
     model = load_for_inference(run, flags["device"], flags["size"], conf, flags["nms_iou"], most)
     given = model.config.camera | {"boxes": model.config.boxes} | flags["data_options"]
     dataset = open_as_trained(run, data, flags["split"], given)
+    dataset = dataset if "boxes" in flags["data_options"] else as_labelled(dataset)
     dataset = dataset.subset(_fitting(dataset.stems, flags["stems"]))
     warn_if_trained_on(run, dataset)
+    for size in {frame.size for frame in dataset.frames if not frame.sensor}:
+        warn_if_resized(run, dataset.options, size)
     require_boxes(dataset)
     options = {name: flags[name] for name in ("rules", "blank", "tile", "tile_overlap")}
     options["shift"] = flags["shift"] or 0
@@ -91,7 +95,8 @@ def _file_job(path: Path, data: Path, flags: dict[str, Any]) -> _Job:
         )
         labels = labels_of_file(data, given.get("classes"), DataOptions(**given).boxes)
     else:
-        dataset = open_dataset(data, flags["split"], **given)
+        dataset = open_split(Catalog(data, DataOptions(**given)), flags["split"])
+        dataset = dataset if "boxes" in flags["data_options"] else as_labelled(dataset)
         labels, settings = labels_of_set(dataset), settings | _settings_of(dataset, flags["split"])
     stems = _fitting(list(labels.images), flags["stems"])
     scored = partial(score_results, results, labels, stems, rules=flags["rules"], **options)

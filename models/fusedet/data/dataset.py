@@ -89,6 +89,8 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
     problems: list[Problem] = field(repr=False)
     held_out: bool = False
     """The frames are one side of a hold-out, not a split that the set ships."""
+    chosen: frozenset[str] = frozenset()
+    """The options that it was opened with by name, which a model's own don't replace even if they are the defaults."""
 
     @property
     def modalities(self) -> tuple[str, ...]:

@@ -21,21 +21,21 @@ from fusedet.data.problems import FAULT, Problem
 _CHUNK = 256
 _MAX_THREADS = 8
 _NOTICED_STRETCH = 1.1  # 4:3 against 5:4 is 1.07
-_MOST_STRETCH = 1.5  # 16:9 against 5:4 is 1.42, and 5:4 turned on its side 1.56
+MOST_STRETCH = 1.5  # 16:9 against 5:4 is 1.42, and 5:4 turned on its side 1.56
 
 
-def _misshape(size: tuple[float, float], other: tuple[float, float]) -> float:
+def misshape(size: tuple[float, float], other: tuple[float, float]) -> float:
     """How many times wider one frame is than the other at the same height."""
     ratio = size[0] * other[1] / (size[1] * other[0])
     return max(ratio, 1 / ratio)
 
 
 def _shape_problems(frame: Frame, heat: Probe, stretch: bool) -> list[Problem]:
-    misshape = _misshape(frame.size, heat.size)
-    if misshape <= _NOTICED_STRETCH:
+    ratio = misshape(frame.size, heat.size)
+    if ratio <= _NOTICED_STRETCH:
         return []
     sizes = "{} is {}x{} and {} is {}x{}".format(frame.rgb, *frame.size, frame.thermal, *heat.size)
-    if misshape > _MOST_STRETCH and not stretch:
+    if ratio > MOST_STRETCH and not stretch:
         raise ValueError(f"{sizes}: one is turned or cropped. If they do show the same view, give --stretch")
     return [Problem("pairs of different shapes, thermal stretched to the RGB frame and not registered", sizes)]
 
@@ -64,7 +64,7 @@ def _check_declared(
 ) -> None:
     """A size that is neither image's is believed if they were resized from it: same shape, and the boxes fit."""
     fit = all(c[2] <= 1.1 * declared[0] and c[3] <= 1.1 * declared[1] for box in boxes if (c := box.bounds))
-    if not fit or all(_misshape(declared, size) > 1.02 for size in sizes):
+    if not fit or all(misshape(declared, size) > 1.02 for size in sizes):
         raise ValueError(
             f"{entry.label}: gives {entry.label_stem} the size {declared[0]:g}x{declared[1]:g}, but {entry.rgb} is "
             f"{sizes[0][0]}x{sizes[0][1]}, so it is unclear whose pixels the boxes are in"
@@ -99,7 +99,7 @@ def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
         drawn = Drawn(border, span, own_size, on_edges(inside_borders(align, *borders)))
     else:
         drawn = Drawn(border, span, size)
-    other_view = _misshape(frame.size, heat.size) > _NOTICED_STRETCH and not catalog.options.stretch
+    other_view = misshape(frame.size, heat.size) > _NOTICED_STRETCH and not catalog.options.stretch
     if misplaced := on_thermal and not (align or catalog.sensor) and (other_view or not layout.registered):
         problems.append(Problem("boxes in the thermal frame's pixels, which may miss the objects in RGB", entry.rgb))
     frame = replace(frame, size=size, borders=borders, sensor=catalog.sensor, misplaced=misplaced)
@@ -135,4 +135,7 @@ def index_split(catalog: Catalog, split: str) -> PairedDataset:
         odd = (frame for frame in frames if frame.channels != usual)
         problems += [Problem(FAULT, f"{f.rgb}: has {f.channels} channels, the other frames {usual}") for f in odd]
         frames = [frame for frame in frames if frame.channels == usual]
+    if catalog.options.sensor and not catalog.sensor:
+        kind = "sets with several sensors, all read in spite of --sensor; --modalities and --blank choose among them"
+        problems.append(Problem(kind, str(catalog.path)))
     return PairedDataset(catalog.path, catalog.layout.name, split, classes, catalog.options, frames, problems)

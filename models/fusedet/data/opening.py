@@ -31,10 +31,21 @@ def open_whole(catalog: Catalog, split: str) -> PairedDataset:
     announce(dataset.problems, skip_bad=catalog.options.skip_bad)
     if not dataset.frames:
         raise ValueError(f"{catalog.path}: the split {split!r} has no usable pair")
-    boxes, turned = (sum(counts) for counts in zip(*((len(frame.objects), frame.turned) for frame in dataset.frames)))
-    if catalog.options.boxes == "oriented" and boxes and not turned:
-        log.warning("%s: %r has horizontal boxes only, which are read as oriented ones at angle 0", catalog.path, split)
     return dataset
+
+
+def lacks_angles(dataset: PairedDataset) -> bool:
+    """Whether it is opened as oriented, and has boxes of which none is turned."""
+    boxes, turned = any(len(frame.objects) for frame in dataset.frames), any(frame.turned for frame in dataset.frames)
+    return dataset.options.boxes == "oriented" and boxes and not turned
+
+
+def _as_asked(dataset: PairedDataset, options: dict[str, Any]) -> PairedDataset:
+    if lacks_angles(dataset):
+        log.warning(
+            "%s: %r has horizontal boxes only, which are read as oriented ones at angle 0", dataset.path, dataset.split
+        )
+    return replace(dataset, chosen=frozenset(name for name, value in options.items() if value is not None))
 
 
 def sides(catalog: Catalog, whole: PairedDataset) -> tuple[PairedDataset, PairedDataset]:
@@ -81,7 +92,7 @@ def open_dataset(path: str | Path, split: str = "train", **options: Any) -> Pair
     A split that the set ships opens whole, and test serves as val where there is no val. Of a set that ships none,
     "train" and "val" are the two sides of the hold-out that `open_splits` makes, and "all" is everything.
     """
-    return open_split(Catalog(path, DataOptions(**options)), split)
+    return _as_asked(open_split(Catalog(path, DataOptions(**options)), split), options)
 
 
 def open_splits(path: str | Path, **options: Any) -> tuple[PairedDataset, PairedDataset]:
@@ -101,4 +112,4 @@ def open_splits(path: str | Path, **options: Any) -> tuple[PairedDataset, Paired
         raise ValueError(f"{path}: the training frames have no box of the classes {', '.join(train.classes)}")
     if train.modalities != val.modalities:
         raise ValueError(f"{path}: train has {', '.join(train.modalities)} but val {', '.join(val.modalities)}")
-    return train, val
+    return _as_asked(train, options), _as_asked(val, options)

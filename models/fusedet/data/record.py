@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fusedet.data.alignment import homography_of
 from fusedet.data.catalog import Catalog, Entry
 from fusedet.data.dataset import PairedDataset
 from fusedet.data.files import read_text
@@ -98,6 +99,14 @@ def warn_if_trained_on(run: Path, dataset: PairedDataset) -> None:
     # Where train and val share stems, as in sets that number each split from 1, stems tell nothing.
     if trained.isdisjoint(record.get("val", ())) and (seen := sorted(trained.intersection(dataset.stems))):
         log.warning("%d of these frames have the stems of frames the run trained on: %s", len(seen), some_of(seen))
+
+
+def warn_if_resized(run: Path, options: DataOptions, size: tuple[int, int]) -> None:
+    """A run's homography is in pixels, so it misplaces thermal on an RGB frame of another width and height."""
+    record = load_data_record(run) if options.align else {}
+    if record and homography_of(record["options"].get("align")) == options.align and list(size) != record["frame_size"]:
+        remedy = "give these frames' own with --align, or --align none"
+        log.warning("the run's homography is for %dx%d frames, not %dx%d: %s", *record["frame_size"], *size, remedy)
 
 
 def _is_converted(run: Path) -> bool:

@@ -20,7 +20,7 @@ from fusedet.data.feeding import Feed, feed_in_groups, in_groups
 from fusedet.data.images import probe_stack, probe_thermal
 from fusedet.data.opening import reopened
 from fusedet.data.options import DataOptions
-from fusedet.evaluation.labels import truth_of
+from fusedet.evaluation.labels import as_labelled, truth_of
 from fusedet.evaluation.matching import Comparison, Found
 from fusedet.evaluation.scores import Scores, check_rules, score
 from fusedet.modalities import MODALITIES
@@ -149,10 +149,12 @@ class Scorer:
 def _read_for(model: Detector, dataset: PairedDataset) -> PairedDataset:
     defaults, own = DataOptions(), dataset.options
     trained: dict[str, Any] = model.config.camera | {"boxes": model.config.boxes}
-    changes = {name: value for name, value in trained.items() if getattr(own, name) == getattr(defaults, name)}
+    unset = [name for name in trained if name not in dataset.chosen and getattr(own, name) == getattr(defaults, name)]
+    changes = {name: trained[name] for name in unset}
     options = replace(own, **changes)
     if (options.align, options.boxes) != (own.align, own.boxes):  # these move the boxes
-        return reopened(dataset, **changes)
+        dataset = reopened(dataset, **changes)
+        return as_labelled(dataset) if "boxes" in changes else dataset
     for frame in dataset.frames if options != own else ():  # they were checked against other options
         if "thermal" in frame.modalities:
             (probe_stack if frame.thermal.lower().endswith(".npy") else probe_thermal)(frame.thermal, options)
@@ -170,6 +172,13 @@ def evaluate(
     The model's mode and thresholds and the random state are left as they were. Under torch.distributed every process
     must call this: each takes its share of the images, and all get the same scores.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model comes first, such as fusedet.load_model(RUN); got {type(model).__name__}")
+    if not hasattr(dataset, "classes"):
+        raise TypeError(
+            "the data set must have its class names as `classes`, like fusedet.open_dataset(PATH, 'val') and its "
+            f"subset(stems); got {type(dataset).__name__}"
+        )
     if isinstance(model, Detector) and type(dataset) is PairedDataset:
         dataset = _read_for(model, dataset)
     return Scorer(dataset, device_of(model), batch_size, workers)(model, **options)

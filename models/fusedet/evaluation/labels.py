@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fusedet.boxes import Boxes, as_kind, rows_of
+from fusedet.boxes import Boxes, as_kind, enclosing, is_turned, rows_of
 from fusedet.data.catalog import Catalog
 from fusedet.data.classes import ClassMap, select
 from fusedet.data.coco import CocoFile
@@ -15,6 +16,8 @@ from fusedet.data.dataset import Frame, PairedDataset
 from fusedet.data.files import read_text
 from fusedet.data.find.layouts import KAIST
 from fusedet.data.labels import Box
+from fusedet.data.opening import lacks_angles
+from fusedet.data.problems import log
 from fusedet.evaluation.matching import Truth, kind_of
 
 
@@ -34,6 +37,19 @@ class Labels(NamedTuple):
     image_ids: dict[Any, str]
     category_ids: dict[Any, str]
     """The stems and the names that a COCO file gives ids to. Other labels have none."""
+
+
+def _enclosed(rows: np.ndarray) -> np.ndarray:
+    return np.column_stack([enclosing(rows[:, :-1]), rows[:, -1]])
+
+
+def as_labelled(dataset: PairedDataset) -> PairedDataset:
+    """For a set opened as oriented only to suit the detections: a horizontal label encloses a turned object."""
+    if not lacks_angles(dataset):
+        return dataset
+    log.warning("%s has horizontal boxes only, so the boxes that enclose the detections are scored", dataset.path)
+    frames = [replace(f, objects=_enclosed(f.objects), crowds=_enclosed(f.crowds)) for f in dataset.frames]
+    return replace(dataset, frames=frames, options=replace(dataset.options, boxes="horizontal"))
 
 
 def truth_of(target: Boxes, frame: Frame | None = None) -> Truth:
@@ -93,13 +109,13 @@ def labels_of_set(dataset: PairedDataset) -> Labels:
 
 
 def labels_of_file(path: Path, chosen: Sequence[str] | None, kind: str) -> Labels:
-    """Oriented only if `kind` says so and the file has corners."""
+    """Oriented only if `kind` says so and the file has a turned box."""
     file = CocoFile(path)
     classes = list(chosen or KAIST.classes) if file.kaist else select(chosen, list(file.names.values()), path)
     class_map = ClassMap(classes, {}, str(path), regions=KAIST.regions if file.kaist else {})
     boxes = {stem: file.read(stem) for stem in file.annotations}
-    kind = kind if any(box.corners for own in boxes.values() for box in own) else "horizontal"
-
+    if kind == "oriented" and not any(is_turned(rows_from(own, kind)).any() for own in boxes.values()):
+        kind = "horizontal"
     images = {
         stem: LabelledImage(_truth_of_boxes(own, class_map, kind), file.size(stem)) for stem, own in boxes.items()
     }

@@ -62,6 +62,8 @@ class ModelConfig:
             raise ValueError(f"3 streams need rgb, thermal and event, but got {', '.join(self.modalities)}; use 2")
         for option in ("size", "short_side"):
             pixels = getattr(self, option)
+            if isinstance(pixels, Iterable):
+                raise TypeError(f"{option} is one number, the pixels along a side, got {pixels!r}")
             if pixels is not None and not MIN_SIZE <= pixels <= MAX_SIZE:
                 raise ValueError(f"{option} must be between {MIN_SIZE} and {MAX_SIZE} pixels, got {pixels}")
         for option in ("heads", "kv_stride"):

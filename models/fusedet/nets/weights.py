@@ -9,7 +9,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedet.data.options import CAMERA_OPTIONS
 from fusedet.data.record import load_data_record
@@ -60,9 +60,12 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, An
     return tensors, header
 
 
-def save_model(model: Detector, path: str | Path) -> None:
-    """Write a file that `load_model` rebuilds the model from."""
-    write_tensors(Path(path), "weights", model.state_dict(), {"config": asdict(model.config)})
+def save_model(model: nn.Module, path: str | Path) -> None:
+    """Write a file that `load_model` rebuilds the model from. It may be wrapped, as by `torch.compile` or DDP."""
+    inside = [each for each in model.modules() if isinstance(each, Detector)] if isinstance(model, nn.Module) else []
+    if len(inside) != 1:
+        raise TypeError(f"save_model takes a detector and then a path, got {type(model).__name__}")
+    write_tensors(Path(path), "weights", inside[0].state_dict(), {"config": asdict(inside[0].config)})
 
 
 def read_weights(path: str | Path) -> tuple[dict[str, Tensor], dict[str, Any]]:

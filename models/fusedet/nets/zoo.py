@@ -41,6 +41,8 @@ def list_models() -> list[str]:
 
 def family_of(name: str) -> str:
     """Say whether a model is of the "cmee" or the "trimodal" family."""
+    if not isinstance(name, str):
+        raise TypeError(f"a model goes by its name here, got {type(name).__name__}; train takes a file as weights=")
     if name not in _NETWORKS:
         raise ValueError(f"unknown model {name!r}; choose from {', '.join(_NETWORKS)}")
     return name.split("-")[0]

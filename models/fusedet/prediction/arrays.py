@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from fusedet.data.alignment import aligned, check_overlap
 from fusedet.data.images import probe_image, probe_stack, read_pixels, read_stack
-from fusedet.data.index import _MOST_STRETCH, _misshape
+from fusedet.data.index import MOST_STRETCH, misshape
 from fusedet.data.limits import check_image_size
 from fusedet.data.options import DataOptions
 from fusedet.data.palettes import to_heat
@@ -86,7 +86,7 @@ def planes_of(inputs: Mapping[str, Any], options: DataOptions) -> Planes:
     planes = registered({name: _plane(name, given, options) for name, given in inputs.items()}, options, "thermal")
     (first, size), *others = ((sensor, plane.shape[1::-1]) for sensor, plane in planes.items())
     for sensor, own in others:
-        if _misshape(size, own) > _MOST_STRETCH and not options.stretch:
+        if misshape(size, own) > MOST_STRETCH and not options.stretch:
             sizes = "{} is {}x{} and {} is {}x{}".format(first, *size, sensor, *own)
             raise ValueError(f"{sizes}: one is turned or cropped. If they do show the same view, give stretch=True")
     return planes

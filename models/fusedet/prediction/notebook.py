@@ -20,7 +20,7 @@ from fusedet.nets.weights import load_model
 from fusedet.prediction.arrays import is_path, planes_of
 from fusedet.prediction.inference import detecting
 from fusedet.prediction.scenes import Scene, require_sensors
-from fusedet.prediction.shots import Shot, blank_border, detect_in_shots
+from fusedet.prediction.shots import Shot, blank_border, detect_in_shots, size_check
 from fusedet.prediction.tiles import OVERLAP, Tiling
 
 _FILE_OPTIONS = (*CAMERA_OPTIONS, "stretch")
@@ -115,8 +115,8 @@ def predict(
         known = ", ".join([*(predict.__kwdefaults__ or ()), *_FILE_OPTIONS])
         raise TypeError(f"unknown option {min(unknown)!r}; choose from {known}")
     for name, share in (("conf", conf), ("nms_iou", nms_iou)):
-        if share is not None and not 0 <= share <= 1:
-            raise ValueError(f"{name} must be from 0 to 1, got {share}")
+        if share is not None and (isinstance(share, str) or not 0 <= share <= 1):
+            raise ValueError(f"{name} must be from 0 to 1, got {share!r}")
     for name, count in (("batch", batch), ("max_detections", max_detections)):
         if count is not None and count < 1:
             raise ValueError(f"{name} must be at least 1, got {count}")
@@ -124,7 +124,9 @@ def predict(
     if not inputs:
         raise ValueError("there is no image to predict on; give rgb, thermal or both")
     frames, model = _frames(inputs), _model(model_or_run, device, size)
-    read = partial(_shot, model.modalities, DataOptions(**model.config.camera | camera))
+    options = DataOptions(**model.config.camera | camera)
+    read = partial(_shot, model.modalities, options)
+    checked = list if isinstance(model_or_run, Detector) else size_check(Path(model_or_run).expanduser(), options)
     tiling, step, classes = Tiling.of(model, tile_overlap, batch) if tile else None, 1 if tile else batch, model.classes
 
     def draw(frame: Shot | Mapping[str, Any], found: dict[str, Tensor]) -> Image.Image:
@@ -133,9 +135,10 @@ def predict(
     results = []
     with detecting(model, score_threshold=conf, nms_iou=nms_iou, max_detections=max_detections):
         for start in range(0, len(frames), step):
-            shots = [read(frame) for frame in frames[start : start + step]]
+            shots = checked([read(frame) for frame in frames[start : start + step]])
             for frame, shot, found in zip(frames[start:], shots, detect_in_shots(model, shots, tiling)):
-                kept = frame if all(map(is_path, frame.values())) else shot  # a long list's files are read again
+                read_again = len(frames) > step and all(map(is_path, frame.values()))  # not to fill the memory
+                kept = frame if read_again else shot
                 tensors = found["boxes"], found.get("corners"), found["labels"], found["scores"]
                 names = [classes[label] for label in found["labels"].tolist()]
                 results.append(Prediction(*tensors, names, shot.lacks(model.modalities), partial(draw, kept, found)))

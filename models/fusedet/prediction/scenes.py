@@ -59,7 +59,8 @@ class Scene(NamedTuple):
 
     def feeding(self, wanted: Sequence[str], present: Sequence[str], blank: str | None = None) -> "Scene":
         """For a model that reads `wanted`, from a frame that has `present`. A missing or `blank` sensor is black."""
-        complete, last = set(wanted) <= set(present), max(map(MODALITIES.index, (*wanted, *present)))
+        in_place = len(present) == 1 or tuple(present) == MODALITIES[: len(present)]
+        complete, last = in_place and set(wanted) <= set(present), max(map(MODALITIES.index, (*wanted, *present)))
 
         def cut(window: Window) -> Tensor:
             own = self.cut(window)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from fusedet.data.feeding import Frames, feed_in_groups
 from fusedet.data.find.layouts import LAYOUTS
 from fusedet.data.options import DataOptions
 from fusedet.data.planes import Planes
+from fusedet.data.record import warn_if_resized
+from fusedet.modalities import CHANNELS
 from fusedet.nets.detector import Detector
 from fusedet.prediction.drawing import side_by_side
 from fusedet.prediction.inference import detect_in
@@ -67,6 +69,19 @@ class Source:
     """Frames a second, for video."""
 
 
+def size_check(run: Path, options: DataOptions) -> Callable[[list[Shot]], list[Shot]]:
+    """Passes shots on, and warns once of each size that the run's homography is not for."""
+    warn = cache(partial(warn_if_resized, run, options))
+
+    def checked(shots: list[Shot]) -> list[Shot]:
+        for shot in shots:
+            if {"rgb", "thermal"} <= set(shot.sensors):
+                warn(shot.scene.within(shot.border).size[::-1])
+        return shots
+
+    return checked
+
+
 def detect_in_shots(model: Detector, shots: Sequence[Shot], tiling: Tiling | None) -> list[Boxes]:
     """Detections in the pixels of the files, border and all."""
     results = detect_in(model, [shot.scene.within(shot.border) for shot in shots], tiling)
@@ -80,11 +95,15 @@ def blank_border(scene: Scene) -> int:
         return 0
     whole = Window(0, 0, width, height)
     sides = {"bottom": border, "top": height - border, "right": border, "left": width - border}
-    return border if all(scene.cut(whole._replace(**{k: v})).mean() > _WHITE for k, v in sides.items()) else 0
+    strips = torch.stack([scene.cut(whole._replace(**{side: at})).mean((1, 2)) for side, at in sides.items()])
+    sensors = strips.split(len(CHANNELS["rgb"]), dim=1)  # one is enough: the other may be dead, or moved by --align
+    return border if any((sensor > _WHITE).all() for sensor in sensors) else 0
 
 
 def _whole_planes(frames: Sequence[Frame], options: DataOptions, index: int) -> Planes:
-    return read_planes(replace(frames[index], borders=(0, 0)), options)
+    frame = frames[index]
+    width, height = (side + 2 * frame.borders[0] for side in frame.size)
+    return read_planes(replace(frame, size=(width, height), borders=(0, 0)), options)
 
 
 def _shot(frame: Frame, scene: Scene) -> Shot:

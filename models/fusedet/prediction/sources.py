@@ -17,7 +17,7 @@ from fusedet.data.problems import FAULT, Problem, announce, log
 from fusedet.data.record import inherit_options, load_data_record, open_as_trained
 from fusedet.prediction.arrays import registered
 from fusedet.prediction.scenes import require_sensors
-from fusedet.prediction.shots import Source, file_shots, video_shots
+from fusedet.prediction.shots import Source, file_shots, size_check, video_shots
 from fusedet.prediction.video import VIDEO_EXTENSIONS, frame_rate, read_videos
 
 _STACKS = frozenset({".npy"})
@@ -111,6 +111,16 @@ def _needed(modalities: Sequence[str], blank: str | None, sensor: str | None) ->
     return needed
 
 
+def _check_sensors(needed: Sequence[str], unwanted: Sequence[str], present: Sequence[str], holder: object) -> None:
+    """`unwanted` are those of the model that --sensor says are not there."""
+    require_sensors(needed, present, holder, _WITHOUT if needed[1:] else "")
+    if surplus := [name for name in unwanted if name in present]:
+        raise ValueError(
+            f"--sensor names the sensor of a lone input, but {holder} has {', '.join(present)}"
+            + _WITHOUT.format(surplus[0])
+        )
+
+
 def _check_pair(first: Path, second: Path, kind: str, needed: Sequence[str]) -> None:
     if empty := next((path for path in (first, second) if path.is_dir() and _kind(path) == "data set"), None):
         raise ValueError(f"{empty} holds no images")
@@ -128,6 +138,10 @@ def _videos(first: Path, second: Path, sensor: str | None, options: DataOptions)
     return Source(shots, rate=frame_rate(first))
 
 
+def _watched(source: Source, run: Path, options: DataOptions) -> Source:
+    return replace(source, shots=lambda reading: map(size_check(run, options), source.shots(reading)))
+
+
 def open_source(
     run: Path,
     first: Path,
@@ -141,14 +155,16 @@ def open_source(
 ) -> Source:
     """Check the inputs of a model with these modalities. A sensor may be absent only where the user has said so."""
     kind, needed = _kind(first), _needed(modalities, blank, given.get("sensor"))
+    check_sensors = partial(_check_sensors, needed, [name for name in modalities if name not in (*needed, blank)])
     if "thermal" not in needed:
         given = given | {"palette": "none", "thermal_range": None}
     if unpaired and (second is None or kind != "folder of images"):
         raise ValueError("--unpaired is for a folder of RGB images and one of thermal images")
     if second is None and (kind == "data set" or (kind == "folder of images" and _is_data_set(first))):
         dataset = open_as_trained(run, first, split, given, need_labels=False)
-        require_sensors(needed, dataset.modalities, first, _WITHOUT if needed[1:] else "")
-        return Source(partial(file_shots, dataset.frames, dataset.options), len(dataset))
+        check_sensors(dataset.modalities, first)
+        source = Source(partial(file_shots, dataset.frames, dataset.options), len(dataset))
+        return _watched(source, run, dataset.options)
     if second is not None:
         if "sensor" in given:
             raise ValueError(f"--sensor names the sensor of a lone input, but {first} and {second} were given")
@@ -165,12 +181,12 @@ def open_source(
     sensor = needed[0] if ".npy" not in kind and first.samefile(second or first) else None
     second, options = second or first, inherit_options(load_data_record(run), given)
     if kind == "video":
-        return _videos(first, second, sensor, options)
+        return _watched(_videos(first, second, sensor, options), run, options)
     if first.is_dir():
         extensions = _STACKS if ".npy" in kind else IMAGE_EXTENSIONS
         frames = _folders((first, second), extensions, sensor, needed if unpaired else (), options)
     else:
         frames = _checked([(split_name(first.name)[0], str(first), str(second), sensor)], [], options)
     for frame in frames if ".npy" in kind else ():
-        require_sensors(needed, frame.modalities, frame.rgb, _WITHOUT)
-    return Source(partial(file_shots, frames, options), len(frames))
+        check_sensors(frame.modalities, frame.rgb)
+    return _watched(Source(partial(file_shots, frames, options), len(frames)), run, options)

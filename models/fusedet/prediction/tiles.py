@@ -10,6 +10,7 @@ import shapely
 import torch
 
 from fusedet.boxes import Boxes, Size, corners_of, enclosing, from_rows, is_oriented, joined, rows_of
+from fusedet.polygons import rectangle_around
 from fusedet.prediction.scenes import Window
 
 OVERLAP = 0.25
@@ -144,5 +145,5 @@ class _Pieces:
         """The least box around these fragments."""
         points = shapely.get_coordinates(self._parts(np.array(group), self.windows[self.tile[group]]))
         if is_oriented(self.rows):
-            return shapely.get_coordinates(shapely.oriented_envelope(shapely.multipoints(points)))[:4].reshape(-1)
+            return rectangle_around(points).ravel()
         return np.concatenate([points.min(axis=0), points.max(axis=0)])

@@ -65,5 +65,7 @@ def holds_labels(folder: Path, *readers: str) -> bool:
 
 def split_called(name: str) -> str:
     """The usual name of a split: `Validation` and `val2017` are `val`."""
+    if not isinstance(name, str):
+        raise TypeError(f"a split goes by its name, such as 'val', got {name!r}")
     name = re.sub(r"^(train|val|test)20\d\d$", r"\1", name.lower())
     return SPLIT_ALIASES.get(name, name or "train")  # VEDAI's training list has no name
