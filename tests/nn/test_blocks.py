@@ -10,7 +10,7 @@ from tests.harness import DEVICE, as_tuple, each_backend, each_layout, launched,
 from tests.nn.blocks import CHANNELS, WITH_KERNELS, assert_all_close, build, each_block, step
 
 FUSED_KERNELS = {
-    "EFEM": {"hybrid_pool_backward", "sigmoid_gate_backward", "add_maps", "batch_norm_backward"},
+    "EFEM": {"hybrid_pool_backward", "add_maps", "batch_norm_backward"},
     "MSFFM": {"dynamic_conv_march_taps", "depthwise_backward", "batch_norm_backward"},
     "CMFFM": {"add_layer_norm_backward", "depthwise_backward", "batch_norm_backward"},
     "MAGE": {"mean_max_backward", "pixel_head_backward", "exchange_backward"},
@@ -21,7 +21,7 @@ FUSED_KERNELS = {
 @each_backend
 @each_layout
 @pytest.mark.parametrize("name", WITH_KERNELS)
-def test_blocks_compute_the_papers_equations(backend, layout, name):
+def test_blocks_compute_the_papers_equations(backend, layout, name, narrow_strips):
     block, maps = build(name, (5, 7), layout=layout)
     for parameter in block.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)

@@ -11,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fusedet.data.record import RECORD_NAME
+from fusedet.evaluation.plots import SCORE_NAMES
 from fusedet.files import write_atomically
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.weights import (
@@ -31,7 +32,7 @@ PLAN_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME = "run.json", "checkpoint.safe
 BEST_NAME, TENSORBOARD_NAME = "best.safetensors", "tensorboard"
 OUTPUT_NAMES = (WEIGHTS_NAME, BEST_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME, RECORD_NAME)
 STATE_NAMES = {WEIGHTS_NAME, CHECKPOINT_NAME}
-EXPORT_NAME, SCORE_NAMES = "model.onnx", ("scores.json", "pr_curves.png")
+EXPORT_NAME = "model.onnx"
 LOCK_WAIT_SECONDS = 15  # the loader workers of a killed run hold its lock for a few seconds more
 UNSTORED_ONCE = ("bgr", "thermal_range", "palette")  # options that some runs had, but left out of their plans
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import fusedops
 from fusedet.data import PairedDataset
-from fusedet.data.options import CAMERA_OPTIONS
+from fusedet.data.options import CAMERA_OPTIONS, DataOptions
 from fusedet.modalities import MODALITIES
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
@@ -70,8 +70,7 @@ def choose_config(
         earlier.pop("short_side", None)
     if "fusion" in given:
         earlier = {key: value for key, value in earlier.items() if key not in options_unused_by(given["fusion"])}
-    if given.get("boxes", data.options.boxes) != data.options.boxes:
-        raise ValueError(f"boxes is {given['boxes']!r}, but the data is opened with {data.options.boxes} ones")
+    _require_as_opened(given, data, settings)
     given |= {name: getattr(data.options, name) for name in SHARED_WITH_DATA}
     modalities = [each for each in earlier.get("modalities", data.modalities) if each in data.modalities]
     name = name or earlier_name or DEFAULT_MODEL
@@ -82,6 +81,15 @@ def choose_config(
     if isinstance(data, PairedDataset) and data.misplaced:  # it refuses to be read without thermal
         data.planes([frame.misplaced for frame in data.frames].index(True), config.modalities)
     return config
+
+
+def _require_as_opened(given: dict[str, Any], data: Split, settings: Settings) -> None:
+    """A data set that is open already can't follow an option that says how to read it."""
+    asked = DataOptions(**{name: given[name] for name in SHARED_WITH_DATA if name in given})
+    for name in SHARED_WITH_DATA:
+        overruled = name in settings.data_options and name != "boxes"
+        if name in given and not overruled and getattr(asked, name) != (opened := getattr(data.options, name)):
+            raise ValueError(f"{name} is {given[name]!r}, but the data is opened with {opened!r}")
 
 
 def plan_of(config: ModelConfig, recipe: Recipe, settings: Settings, data: Split) -> dict[str, Any]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fusedet.data import PairedDataset, open_splits
-from fusedet.data.options import DataOptions
+from fusedet.data.opening import reopened
+from fusedet.data.options import CAMERA_OPTIONS, DataOptions
 from fusedet.evaluation import require_boxes
 from fusedet.training.own_dataset import OwnDataset
 from fusedet.training.settings import Settings
@@ -36,6 +37,9 @@ def splits_of(data: Any, classes: Any, options: dict[str, Any], settings: Settin
         train = _as_split(data, classes, options, "the training Dataset")
         val_classes = getattr(settings.val, "classes", train.classes)
         val = None if settings.val is None else _as_split(settings.val, val_classes, options, "the val Dataset")
+        if isinstance(val, PairedDataset):  # It is read as the weights will be, unless it was told otherwise.
+            shared = (name for name in (*CAMERA_OPTIONS, "boxes") if name not in val.chosen)
+            val = reopened(val, **{name: getattr(train.options, name) for name in shared})
         if val is not None and train.modalities != val.modalities:
             raise ValueError(f"train has {', '.join(train.modalities)} but val {', '.join(val.modalities)}")
     if settings.evaluate and isinstance(val, PairedDataset):

@@ -1,6 +1,7 @@
 import pytest
 
 import fusedet
+from fusedet.nets import fusions
 from fusedet.nets.zoo import model_config
 from fusedops.nn import GAFF, BiTE
 
@@ -28,3 +29,11 @@ def test_an_option_that_a_fusion_lacks_is_refused(fusion, option):
 def test_the_papers_model_takes_other_fusions(fusion, heads):
     config = model_config("cmee-paper", classes=["a"], fusion=fusion)
     assert (config.heads, config.dense_edge) == (heads, False)
+
+
+def test_a_users_fusion_replaces_a_baseline_of_its_name(monkeypatch):
+    for table in ("_FUSIONS", "_OPTIONS", "BUILT_IN"):
+        monkeypatch.setattr(fusions, table, getattr(fusions, table).copy())
+    fusedet.register_fusion("concat", BiTE)
+    model = fusedet.create_model("cmee-n", 1, width=1 / 16, fusion="concat")
+    assert {type(fusion) for fusion in model.fusions.values()} == {BiTE} and "concat" not in fusions.BUILT_IN

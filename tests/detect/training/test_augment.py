@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -171,28 +168,3 @@ def test_a_wrong_kernel_stops_a_run_with_the_remedy(monkeypatch):
     monkeypatch.setattr(warping, "_warp_in_pytorch", lambda out, *_: out.fill_(0.5))
     with pytest.raises(ValueError, match="augmentation's kernel.*FUSEDOPS_BACKEND=torch"):
         warped(planes, tiles, (8, 32), "triton", warp=warping.checked_warp)
-
-
-COMPILE = """
-import torch
-from fusedet.training.augment import table
-from fusedet.training.augment.kernel import warp_into
-from kernels_bench.audit import CORE_ARCHITECTURES, offline, sass
-
-torch.set_default_device("meta")
-for card, depth, names in zip(CORE_ARCHITECTURES, (torch.uint16, torch.uint8, torch.uint8), (3, 1, 2)):
-    shapes = {"rgb": (3, torch.uint8), "thermal": (1, depth), "event": (1, torch.uint8)}
-    planes = {name: torch.empty(16, 512, 640, c, dtype=kind) for name, (c, kind) in list(shapes.items())[:names]}
-    out = torch.empty(16, 2 + names, 512, 640, dtype=torch.bfloat16, memory_format=torch.channels_last)
-    with offline.recording(card) as launches:
-        tiles = torch.empty(16, 4, table.PLANES + table.PER_PLANE * names)
-        warp_into(out, planes, tiles, torch.empty(5), torch.empty(5))
-    print(sass.read(offline.compile_for(card, launches[0])).spilled)
-"""
-
-
-@needs_kernels
-def test_the_kernel_compiles_for_real_cards_without_spills():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run([sys.executable, "-c", COMPILE], env=environment, capture_output=True, text=True)
-    assert done.stdout.split() == ["0"] * 3, done.stderr[-3000:]

@@ -28,7 +28,7 @@ def few_fused_norms(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["cmee-n", "trimodal-b0"])
-def test_the_kernels_move_the_weights_as_pytorch_does(name, data, tmp_path, few_fused_norms):
+def test_the_kernels_move_the_weights_as_pytorch_does(name, data, tmp_path, few_fused_norms, narrow_strips):
     """Whole models on a GPU. The interpreter takes minutes over those, and gets two steps of one fused stage."""
     pytest.importorskip("triton")
     options = {"recipe": "paper", "size": 64, "batch": 2, "max_steps": 3, "evaluate": False, "amp": "off"}

@@ -15,6 +15,8 @@ from fusedet.commands import app
 from fusedet.data import synthetic
 from fusedet.evaluation import evaluate
 from fusedet.training import reports
+from fusedet.training.settings import Settings
+from fusedet.training.splits import splits_of
 from fusedet.training.transfer import transfer
 
 
@@ -60,8 +62,17 @@ def test_an_oriented_run_turns_its_frames_and_hands_its_boxes_on(data, flags, tm
     fusedet.train(data, tmp_path / "b", weights=tmp_path / "a", max_steps=1, evaluate=False, device="cpu")
     config = fusedet.load_model(tmp_path / "b").config
     assert (config.boxes, config.streams) == ("oriented", 1)
-    with pytest.raises(ValueError, match="opened with horizontal ones"):
+    with pytest.raises(ValueError, match="opened with 'horizontal'"):
         fusedet.train(fusedet.open_dataset(data), tmp_path / "c", boxes="oriented", evaluate=False)
+
+
+def test_open_data_sets_keep_one_way_of_reading(data, tmp_path):
+    moved = [[1, 0, 3], [0, 1, 0], [0, 0, 1]]
+    with pytest.raises(ValueError, match="align is .*, but the data is opened with None"):
+        fusedet.train(fusedet.open_dataset(data), tmp_path, align=moved, evaluate=False)
+    settings = Settings(val=fusedet.open_dataset(data, "val"))
+    train, val = splits_of(fusedet.open_dataset(data, align=moved), None, {}, settings)
+    assert val.options.align == train.options.align is not None
 
 
 def test_modalities_default_to_the_datas(tiny, tmp_path):

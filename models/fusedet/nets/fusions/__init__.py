@@ -62,7 +62,9 @@ _FUSIONS: dict[str, Callable[[int, int | None, ModelConfig], nn.Module]] = {
     "cft": lambda width, heads, config: RectifyAndMerge(CFT(width, heads), Add()),
     "icafusion": lambda width, heads, config: ICAFusion(width, heads),
 }
-BUILT_IN = tuple(_FUSIONS)
+BUILT_IN = list(_FUSIONS)
+# Users' stored weights may name their own version of one of these, so theirs replaces ours.
+BASELINES = ("concat", "cft", "icafusion")
 _OPTIONS: dict[str, tuple[str, ...]] = {
     "cmee": FUSION_OPTIONS,
     **dict.fromkeys(["mage-bite", "bite", "cmx"], _ATTENTION_OPTIONS),
@@ -75,10 +77,12 @@ def register_fusion(name: str, factory: Callable[[int], nn.Module] | None = None
 
     A factory with a parameter `heads` or `kv_stride` gets that option when it is set.
     """
-    if name in BUILT_IN:
+    if name in BUILT_IN and name not in BASELINES:
         raise ValueError(f"{name!r} is a built-in fusion; choose another name")
     if factory is None:
         return lambda decorated: register_fusion(name, decorated)
+    if name in BUILT_IN:
+        BUILT_IN.remove(name)
     try:
         _OPTIONS[name] = tuple(key for key in _ATTENTION_OPTIONS if key in inspect.signature(factory).parameters)
     except ValueError:  # some compiled callables have no signature
@@ -93,10 +97,11 @@ def list_fusions() -> list[str]:
 
 
 def _load(name: str) -> None:
+    is_open = name not in _FUSIONS or (name in BASELINES and name in BUILT_IN)
+    if is_open and name in (offered := entry_points(group=ENTRY_POINT_GROUP)).names:
+        register_fusion(name, offered[name].load())
     if name not in _FUSIONS:
-        if name not in list_fusions():
-            raise ValueError(f"unknown fusion {name!r}; choose from {', '.join(list_fusions())}, or register your own")
-        register_fusion(name, entry_points(group=ENTRY_POINT_GROUP)[name].load())
+        raise ValueError(f"unknown fusion {name!r}; choose from {', '.join(list_fusions())}, or register your own")
 
 
 def options_unused_by(name: str) -> list[str]:
