@@ -87,7 +87,7 @@ class _Decoder(Dataset[Any]):
             return refusal
 
 
-def _as_it_is(item: Any) -> Any:
+def as_it_is(item: Any) -> Any:
     return item
 
 
@@ -110,7 +110,7 @@ class Feed:
             sampler=groups,
             num_workers=max(workers, 0),
             prefetch_factor=BATCHES_A_WORKER - 1 if workers > 0 else None,
-            collate_fn=_as_it_is,
+            collate_fn=as_it_is,
             pin_memory=device.type == "cuda",
             persistent_workers=workers > 0,
             generator=torch.Generator(),  # or the loader would draw from the model's random numbers
@@ -118,20 +118,22 @@ class Feed:
 
     def __iter__(self) -> Iterator[Frames]:
         if self.device.type == "cuda":
-            return _copied_ahead(self._decoded(), self.device)
-        return (frames.map(lambda plane: plane.to(self.device)) for frames in self._decoded())
+            return _copied_ahead(received(self._loader), self.device)
+        return (frames.map(lambda plane: plane.to(self.device)) for frames in received(self._loader))
 
-    def _decoded(self) -> Iterator[Frames]:
+
+def received(loader: Iterable[Any]) -> Iterator[Any]:
+    """Its items, with the waits timed. An error that a worker returned in place of one is raised."""
+    with phase("waiting"):
+        items = iter(loader)
+    while True:
         with phase("waiting"):
-            loader = iter(self._loader)
-        while True:
-            with phase("waiting"):
-                item = next(loader, None)
-            if item is None:
-                return
-            if isinstance(item, Exception):
-                raise item
-            yield item
+            item = next(items, None)
+        if item is None:
+            return
+        if isinstance(item, Exception):
+            raise item
+        yield item
 
 
 def _copied_ahead(decoded: Iterable[Frames], device: torch.device) -> Iterator[Frames]:

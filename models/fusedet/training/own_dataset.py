@@ -12,13 +12,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from fusedet.boxes import Boxes, Size, has_area, rows_of
-from fusedet.data.feeding import Frames
+from fusedet.data.feeding import Frames, as_it_is, received
 from fusedet.data.options import DataOptions
 from fusedet.data.planes import Planes
 from fusedet.devices import default_workers
 from fusedet.modalities import CHANNELS, channels_of, modalities_in
 from fusedet.nets.detector import PIXEL_SLACK
-from fusedet.stopwatch import phase
 
 SIZES_SAMPLED = 15
 Loaded = tuple[Frames, list[np.ndarray], list[Size]]
@@ -122,20 +121,9 @@ def load_steps(
         batch_size=None,
         sampler=requests,
         num_workers=default_workers(device) if workers is None else workers,
-        collate_fn=_unchanged,
+        collate_fn=as_it_is,
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or the loader would draw from the model's random numbers
     )
-    steps = iter(loader)
-    while True:
-        with phase("waiting"):
-            item = next(steps, None)
-        if item is None:
-            return
-        if isinstance(item, ValueError):
-            raise item
-        yield item[0].map(lambda plane: plane.to(device, non_blocking=True)), item[1], item[2]
-
-
-def _unchanged(item: Any) -> Any:
-    return item
+    for frames, objects, sizes in received(loader):
+        yield frames.map(lambda plane: plane.to(device, non_blocking=True)), objects, sizes
