@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fusedops.runtime import first_use
+from fusedops.runtime import first_use, verdicts
 
 _library = torch.library.Library("fusedops", "DEF")
 
@@ -32,6 +32,7 @@ def kernel_op(parameters: str, launcher: str, returns: str = "Tensor[]") -> Call
             return getattr(importlib.import_module(module), function)
 
         def fake(*args: Any) -> list[Tensor]:
+            _tag_compiled_graphs()
             return [output for output in allocate(*args) if output is not None]
 
         def run(*args: Any) -> list[Tensor]:
@@ -50,6 +51,13 @@ def kernel_op(parameters: str, launcher: str, returns: str = "Tensor[]") -> Call
         return getattr(torch.ops.fusedops, name).default
 
     return register
+
+
+def _tag_compiled_graphs() -> None:
+    """torch.compile's disk cache knows an op by name alone, and would reuse another release's strides and backward."""
+    config, tag = importlib.import_module("torch.compiler.config"), f" fusedops {verdicts.source_digest()}"
+    if tag not in config.cache_key_tag:
+        config.cache_key_tag += tag  # type: ignore[attr-defined]
 
 
 def differentiate(op: Any, function: type[torch.autograd.Function]) -> None:

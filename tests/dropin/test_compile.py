@@ -1,8 +1,10 @@
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 
 import fusedops
+from fusedops.runtime import verdicts
 from tests.harness import ON_GPU, as_tuple, each_backend, each_layout, evaluate, launched, needs_kernels, random
 from tests.nn.blocks import ONE_OF_EACH, assert_all_close, build, step
 from tests.ops.calls import OPS, each_op, inputs_of
@@ -52,6 +54,22 @@ def test_inductor_keeps_the_kernels_and_their_strides():
         found = evaluate(torch.compile(network, fullgraph=True), tensors, grads)
     assert {"hybrid_pool_backward", "dynamic_conv_march_taps"} <= set(names)
     torch.testing.assert_close(found, evaluate(network, tensors, grads), atol=1e-4, rtol=1e-4)
+
+
+@needs_kernels
+def test_graphs_cached_by_another_release_are_not_reused(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    tensors, hits = [random(1, 2, 3, 4), random(1, 2, 3, 3)], []
+    for release in ("old", "old", "new"):
+        monkeypatch.setattr(verdicts, "source_digest", lambda release=release: release)
+        monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "the user's")
+        torch.compiler.reset()
+        counters.clear()
+        with fusedops.use_backend("triton"):
+            evaluate(torch.compile(fusedops.dynamic_dilated_conv, fullgraph=True), tensors, tensors[:1])
+        hits.append(counters["aot_autograd"]["autograd_cache_hit"])
+        assert torch.compiler.config.cache_key_tag.startswith("the user's")
+    assert hits == [0, 1, 0]
 
 
 @needs_kernels
