@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 
 
 @functools.cache
@@ -30,3 +31,58 @@ def hasten():
     # It repeats each integer operation in 64 bits, for an assertion that only Triton's debug mode makes.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    _remember_types()
+    _remember_tables()
+
+
+def _remember_types():
+    """Most of an operation's time goes into describing the same few shapes again."""
+    import triton.language as tl
+    from triton.language.semantic import TritonSemantic
+    from triton.runtime import interpreter
+
+    describe_block, describe_tensor, blocks = tl.block_type.__init__, tl.tensor.__init__, {}
+    find_dtype, broadcast, dtypes, tensors = interpreter._get_np_dtype, TritonSemantic.broadcast_impl_value, {}, {}
+
+    def block(self, element_ty, shape):
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in blocks:
+            describe_block(self, element_ty, shape)
+            blocks[key] = vars(self) | {"lengths": key[1:]}
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            describe_tensor(self, handle, type)
+            tensors[type.name] = {"shape": self.shape, "numel": self.numel}
+        vars(self).update(tensors[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    def numpy_dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = find_dtype(type)
+        return dtypes[type.name]
+
+    def broadcast_if_unlike(self, a, b):
+        alike = getattr(a.type, "lengths", ()) == getattr(b.type, "lengths", ())
+        return (a, b) if alike else broadcast(self, a, b)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
+    interpreter._get_np_dtype, TritonSemantic.broadcast_impl_value = numpy_dtype, broadcast_if_unlike
+
+
+def _remember_tables():
+    """Triton copies a whole table of constants for each look into it."""
+    from triton.language.core import _unwrap_if_constexpr
+    from triton.runtime.jit import ConstexprFunction
+
+    tables = {}
+
+    def unwrapped(argument):
+        table = getattr(argument, "value", argument)
+        if type(table) is not tuple:
+            return _unwrap_if_constexpr(argument)
+        if id(table) not in tables:
+            tables[id(table)] = table, _unwrap_if_constexpr(argument)  # While the table lives, no other gets its id.
+        return tables[id(table)][1]
+
+    ConstexprFunction.__call__ = lambda self, *args, _semantic=None: self.fn(*map(unwrapped, args))
