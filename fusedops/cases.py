@@ -1,8 +1,7 @@
 """The one table of ops: how to call each, and on what. The checks, audit, benchmarks, tuner and tests all read it."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -63,19 +62,6 @@ class Op:
     """The least passes that forward and backward can make: each reads its inputs and writes its results once."""
     checked: bool = True
     """Part of the check on first use, which should compile little that the blocks won't need."""
-    deterministic: bool = False
-
-    @contextmanager
-    def mode(self) -> Iterator[None]:
-        """To be held around forward and backward."""
-        switch = self.deterministic and not torch.are_deterministic_algorithms_enabled()
-        if switch:
-            torch.use_deterministic_algorithms(True, warn_only=True)
-        try:
-            yield
-        finally:
-            if switch:
-                torch.use_deterministic_algorithms(False)
 
 
 def as_tuple(outputs: Tensor | Sequence[Tensor]) -> Inputs:
@@ -207,7 +193,6 @@ OPS = {
     f"{ATTENTION} (gated)": Op(
         lambda s: (*_qkv(s), *_qkv(s)[:2], s.weight(*s.shape[2:]), s.weight(*s.shape[2:])), _attend, checked=False
     ),
-    f"{ATTENTION} (deterministic)": Op(_qkv, _attend, checked=False, deterministic=True),
     "batch_norm_act": Op(
         _norm_inputs, lambda x, weight, bias: batch_norm_act(x, None, None, weight, bias, True), 5, checked=False
     ),

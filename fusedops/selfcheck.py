@@ -100,14 +100,10 @@ def uses(device: torch.device, dtypes: Sequence[torch.dtype]) -> Iterator[Use]:
 def check(device: torch.device, backend: str, dtypes: Sequence[torch.dtype] = KERNEL_DTYPES) -> Iterator[Result]:
     """Check everything afresh. What is found of the kernels replaces the remembered verdicts."""
     for use in uses(device, dtypes):
-        results = [measure(use, backend)]
-        if use.op == ATTENTION and backend == "triton" and not use.deterministic:
-            with cases.OPS[f"{ATTENTION} (deterministic)"].mode():
-                results.append(measure(use._replace(deterministic=True)))
-        for result in results:
-            if backend == "triton":
-                verdicts.remember(result.use, result.fault)
-            yield result
+        result = measure(use, backend)
+        if backend == "triton":
+            verdicts.remember(use, result.fault)
+        yield result
 
 
 def backend_taken(device: torch.device) -> tuple[str, str | None]:

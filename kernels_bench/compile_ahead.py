@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusedops import selfcheck
-from fusedops.cases import ATTENTION, OPS, Op, as_tuple
+from fusedops.cases import OPS, Op, as_tuple
 from fusedops.runtime import hardware
 from kernels_bench import audit
 from kernels_bench.timing import ops, session
@@ -54,10 +54,6 @@ def launches(card: str) -> Iterator["Launch"]:
     for use in selfcheck.uses(torch.device("meta"), [torch.bfloat16]):
         for op, inputs in selfcheck.calls(use, "meta"):
             yield from of(op, inputs)
-            if use.op == ATTENTION:
-                with OPS[f"{ATTENTION} (deterministic)"].mode():
-                    repeatable = of(op, inputs)
-                yield from repeatable
     for step in workloads.steps(card, "bfloat16", ("training", "inference")):
         yield from step.launches()
     ops.add_arguments(parser := argparse.ArgumentParser())

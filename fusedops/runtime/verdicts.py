@@ -24,18 +24,16 @@ class Use(NamedTuple):
     dtype: torch.dtype
     variant: str | int
     """The layout, or attention's head width."""
-    deterministic: bool
     tf32: bool
 
     @classmethod
     def now(cls, op: str, device: torch.device, dtype: torch.dtype, variant: str | int) -> "Use":
         tf32 = dtype is torch.float32 and getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32"
-        return cls(op, device, dtype, variant, torch.are_deterministic_algorithms_enabled(), tf32)
+        return cls(op, device, dtype, variant, tf32)
 
     def __str__(self) -> str:
         variant = f"width {self.variant}" if isinstance(self.variant, int) else self.variant
-        modes = [name for name, on in (("deterministic", self.deterministic), ("TF32", self.tf32)) if on]
-        return f"{self.op} ({', '.join([str(self.dtype).removeprefix('torch.'), variant, *modes])})"
+        return f"{self.op} ({str(self.dtype).removeprefix('torch.')}, {variant}{', TF32' if self.tf32 else ''})"
 
 
 # The fault of each use that has a verdict; None if it has none.

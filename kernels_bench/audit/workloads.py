@@ -68,8 +68,7 @@ class Workload:
     def _run_op(self) -> None:
         op = OPS[self.name]
         inputs = op.inputs(Setting((BATCH, *self.shape), DTYPES[self.dtype], self.layout, mixed=True))
-        with op.mode():
-            backward(as_tuple(op.call(*inputs)), inputs)
+        backward(as_tuple(op.call(*inputs)), inputs)
 
     def _run_detector(self) -> None:
         model, trains = detector(self.name), self.task == "training"

@@ -3,7 +3,6 @@
 import functools
 import gc
 import itertools
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedops.runtime import hardware
+from fusedops.runtime import hardware, memory
 from kernels_bench.timing.errors import Refusal, Unfinished
 from kernels_bench.timing.trials import WrongResult, distance
 
@@ -89,14 +88,7 @@ class Meter:
         raise NotImplementedError("CUDA graphs need a GPU")
 
     def peak_bytes(self, step: Step) -> int:
-        """The most that a call holds at once, beyond what was held before it."""
-        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces every start and stop.
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            step()
-        assert profile.kineto_results is not None
-        events: list[Any] = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-        events.sort(key=lambda event: event.start_ns())
-        return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+        return memory.peak_bytes(step, torch.device(self.device))
 
     def recover(self) -> None:
         """Free what a failed or finished measurement left behind."""
@@ -137,12 +129,6 @@ class GpuMeter(Meter):
         # Reading evicts the inputs, and leaves no dirty lines for the timed call to write back.
         eviction = torch.ones(EVICTION_BYTES // 4, device=self.device)
         return summarise([lambda count: _device_samples(graph.replay, count, eviction.sum)], self.seconds)[0]
-
-    def peak_bytes(self, step: Step) -> int:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
 
     def recover(self) -> None:
         gc.collect()

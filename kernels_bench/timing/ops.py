@@ -72,7 +72,7 @@ def op_case(name: str, op: Op, setting: Setting, variants: Sequence[str] = (), c
         function = _function(name, op, variant)
         if variant.compiled:
             function = torch.compile(function, backend=compiler, dynamic=False)
-        return gradient_trial(function, inputs, setting, mode=op.mode if op.deterministic else None)
+        return gradient_trial(function, inputs, setting)
 
     work: tuple[str, int] | None = ("bytes", op.floor * setting.map_bytes) if op.floor else None
     if name == ATTENTION:

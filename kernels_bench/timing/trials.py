@@ -110,12 +110,8 @@ def gradient_trial(
     inputs: Sequence[Tensor],
     setting: Setting,
     parameters: Sequence[Tensor] = (),
-    mode: Callable[[], Any] | None = None,
 ) -> Trial:
-    """Forward as in training, and forward + backward from random gradients in the setting's layout.
-
-    `mode` makes a context manager that decorates each step.
-    """
+    """Forward as in training, and forward + backward from random gradients in the setting's layout."""
     leaves = [*inputs, *parameters]
     incoming: list[Tensor] = []
 
@@ -134,8 +130,6 @@ def gradient_trial(
         return [*(out.detach() for out in outputs), *torch.autograd.grad(outputs, leaves, incoming)]
 
     steps: dict[str, Callable[[], Sequence[Tensor]]] = {"forward": forward, "forward_backward": forward_backward}
-    if mode:
-        steps = {name: mode()(step) for name, step in steps.items()}
 
     def evidence() -> Groups:
         results = steps["forward_backward"]()

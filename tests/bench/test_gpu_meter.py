@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fusedops.runtime import memory
 from kernels_bench.timing import meters, session
 from kernels_bench.timing.errors import UNFINISHED
 from kernels_bench.timing.trials import WrongResult
@@ -30,6 +31,8 @@ def cuda(monkeypatch):
     cuda.Event.return_value.elapsed_time.return_value = 2.0
     cuda.memory_allocated.return_value, cuda.max_memory_allocated.return_value = 100, 164
     monkeypatch.setattr(meters, "torch", mock.Mock(wraps=torch, cuda=cuda))
+    monkeypatch.setattr(memory, "torch", meters.torch)
+    meters.torch.device = lambda name: torch.device("cuda")
     monkeypatch.setattr(meters.GpuMeter, "device", "cpu")
     monkeypatch.setattr(session, "meter_for", lambda device, seconds: meters.GpuMeter(seconds))
     return cuda

@@ -165,8 +165,6 @@ def test_whatever_changes_the_compiled_code_is_checked_anew(card, monkeypatch):
         return bool(card.checking)
 
     assert [checks(), checks(), checks(dtype=torch.float16), checks(layout=torch.channels_last)] == [1, 0, 1, 1]
-    with cases.OPS[f"{cases.ATTENTION} (deterministic)"].mode():
-        assert checks()
     tuned = configs.Tuning({"sigmoid_gate/contiguous/32": {"warps": 2}}, frozenset())
     for owner, name, value in [
         (torch, "__version__", "9.0"),

@@ -46,7 +46,7 @@ class CocoFile:
             content = json.loads(read_text(path))
             categories = sorted(content["categories"], key=lambda item: item["id"])
             self.names = {item["id"]: _category_name(item, path) for item in categories}
-            stems = {item["id"]: _stem(item) for item in content["images"]}
+            self.stems = stems = {item["id"]: _stem(item) for item in content["images"]}
             self.kaist = any("file_name" not in item for item in content["images"])
             self._sizes = {stems[item["id"]]: (item.get("width"), item.get("height")) for item in content["images"]}
             self.annotations: dict[str, list[dict[str, Any]]] = {stem: [] for stem in stems.values()}

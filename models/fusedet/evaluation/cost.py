@@ -1,8 +1,6 @@
 """What a detector costs: parameters, arithmetic, time and memory."""
 
 import copy
-import itertools
-import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +17,7 @@ from fusedet.nets.detector import Detector
 from fusedet.nets.folding import folded
 from fusedet.prediction.inference import detecting
 from fusedops import use_backend
+from fusedops.runtime.memory import peak_bytes
 
 _CONF = 0.25  # as in prediction; NMS takes longer at evaluation's
 _WARM_UP_CALLS, _FEWEST_CALLS = 2, 5
@@ -76,22 +75,6 @@ def _milliseconds(call: Callable[[], Any], device: torch.device, seconds: float)
     return {"median": median * 1e3, "interquartile_range": (high - low) * 1e3}
 
 
-def _peak_bytes(call: Callable[[], Any], device: torch.device) -> int | None:
-    """The most that a call's tensors hold at once."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        call()
-        return torch.cuda.max_memory_allocated(device) - before
-    if device.type != "cpu":
-        return None
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces its start and stop
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        call()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
-    return max(itertools.accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
-
-
 def measure(model: Detector, frame: Size, batch: int, dtype: torch.dtype, seconds: float) -> dict[str, Any]:
     """The time and memory of one call on a batch of noise that is already on the model's device."""
     mixed = dtype != torch.float32 and not model.one_stage  # torchvision's proposals need float32
@@ -105,6 +88,6 @@ def measure(model: Detector, frame: Size, batch: int, dtype: torch.dtype, second
         pixels, _ = model.prepare([model.pick_channels(image) for image in images])
         calls = {"network": lambda: model.decode(pixels), "whole_call": lambda: model(images)}
         latency = {name: _milliseconds(call, device, seconds) for name, call in calls.items()}
-        peak = _peak_bytes(calls["whole_call"], device)
+        peak = peak_bytes(calls["whole_call"], device) if device.type in ("cpu", "cuda") else None
     weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
     return {"latency_ms": latency, "memory_bytes": {"weights": weights, "peak_of_a_call": peak}}

@@ -1,6 +1,5 @@
 """The labelled boxes that detections are scored against, from a data set or from a COCO file alone."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,6 @@ from fusedet.data.catalog import Catalog
 from fusedet.data.classes import ClassMap, select
 from fusedet.data.coco import CocoFile
 from fusedet.data.dataset import Frame, PairedDataset
-from fusedet.data.files import read_text
 from fusedet.data.find.layouts import KAIST
 from fusedet.data.labels import Box
 from fusedet.data.opening import lacks_angles
@@ -90,10 +88,6 @@ def _truth_of_boxes(boxes: Sequence[Box], class_map: ClassMap, kind: str) -> Tru
     return Truth.of(rows_from(kept, kind), np.array(labels), **flags)
 
 
-def _image_ids(file: CocoFile) -> dict[Any, str]:
-    return dict(zip((image["id"] for image in json.loads(read_text(file.path))["images"]), file.annotations))
-
-
 def labels_of_set(dataset: PairedDataset) -> Labels:
     images = {
         frame.stem: LabelledImage(truth_of(dataset.target(index), frame), frame.size, frame.borders[0])
@@ -104,7 +98,7 @@ def labels_of_set(dataset: PairedDataset) -> Labels:
     if len(places) > 1 or not places[0].is_file():
         return Labels(dataset.path, dataset.classes, images, {}, {})
     file, stems = CocoFile(places[0]), {entry.label_stem: entry.stem for entry in entries}
-    ids = {number: stems.get(stem, stem) for number, stem in _image_ids(file).items()}
+    ids = {number: stems.get(stem, stem) for number, stem in file.stems.items()}
     return Labels(dataset.path, dataset.classes, images, ids, file.names)
 
 
@@ -119,4 +113,4 @@ def labels_of_file(path: Path, chosen: Sequence[str] | None, kind: str) -> Label
     images = {
         stem: LabelledImage(_truth_of_boxes(own, class_map, kind), file.size(stem)) for stem, own in boxes.items()
     }
-    return Labels(path, classes, images, _image_ids(file), file.names)
+    return Labels(path, classes, images, file.stems, file.names)
