@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fusedet import create_model, load_model, open_dataset, save_model
+from fusedet import create_model, load_model, open_dataset, save_model, train
 from fusedet.data import DataOptions
 from fusedet.data.offset import estimate_offset
 from fusedet.data.synthetic import generate
@@ -102,6 +102,12 @@ def test_rgb_alone_does_not_get_misplaced_boxes(dvtod, described):
     with pytest.raises(ValueError, match=r"thermal frames' pixels.*--align"):
         dataset.planes(0, ["rgb"])
     assert "boxes: horizontal; in the thermal frames' pixels" in inspect(dvtod, "--pairs", 0).output
+
+
+def test_the_rgb_folder_alone_does_not_get_them_either(dvtod):
+    with pytest.raises(ValueError, match="thermal frames' pixels.*folder of both sensors"):
+        train(dvtod / "vis1", dvtod / "run")
+    assert not open_dataset(dvtod / "ir1").misplaced
 
 
 def test_the_homography_travels_with_the_weights(tmp_path):

@@ -63,6 +63,6 @@ def test_a_bordered_pair_is_cropped_though_thermal_has_moved(fusedet, aligned, f
     for inputs in ([tmp_path], files):
         fusedet("predict", aligned, *inputs, "--out", tmp_path / "out", *QUICK)
     for each in fed:
-        torch.testing.assert_close(each[..., 30:], image[..., 30:])
+        torch.testing.assert_close(each, image)
     predict(aligned, Image.new("RGB", (840, 712)), files[1], align="none")  # a dead camera
     assert [each.shape for each in fed] == [image.shape] * 3

@@ -13,6 +13,7 @@ from fusedet.data.coco import CocoFile
 from fusedet.data.files import read_lines
 from fusedet.data.find.config import find_data
 from fusedet.data.find.found import UNSPLIT, SplitFiles, holds_labels, image_extensions
+from fusedet.data.find.layouts import LAYOUTS
 from fusedet.data.find.pairing import Listing, files_in, paired, pairing_fault
 from fusedet.data.find.sensors import SENSORS, split_ending
 from fusedet.data.find.yaml_paths import listed_images
@@ -64,6 +65,16 @@ class Catalog:
         # Splits often share folders, which are then read once.
         self._image_files, self._label_files = cache(self._list_images), cache(self._list_labels)
         self._coco, self._members, self._paired = cache(CocoFile), cache(self._read_members), cache(paired)
+
+    @cached_property
+    def is_unregistered_rgb(self) -> bool:
+        """Whether this is the RGB half of a set whose boxes are the thermal frames', such as DVTOD's `vis1`."""
+        folder = self.found.root.resolve()
+        return self.sensor == "rgb" and any(
+            folder.name.lower() == layout.sensors["rgb"] and (folder.parent / layout.sensors["thermal"]).is_dir()
+            for layout in LAYOUTS
+            if not layout.registered
+        )
 
     def _list_images(self, places: tuple[Path, ...]) -> Listing:
         files: list[tuple[str, str]] = []

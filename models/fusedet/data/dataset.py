@@ -117,10 +117,11 @@ class PairedDataset(Dataset[tuple[torch.Tensor, Boxes]]):
 
     def planes(self, index: int, modalities: Sequence[str] = MODALITIES) -> Planes:
         """An item's pixels as they are decoded, for a model to learn or be scored on its boxes."""
-        if self.frames[index].misplaced and "thermal" not in modalities:
+        if self.frames[index].misplaced and ("thermal" not in modalities or "thermal" not in self.modalities):
             raise ValueError(
                 f"{self.path}: the boxes are in the thermal frames' pixels, and miss the objects in RGB, so RGB alone "
-                "can't be trained on them. Keep thermal among --modalities, or register the sensors with --align"
+                "can't be trained on them. Give the folder of both sensors, and keep thermal among --modalities or "
+                "register the sensors with --align"
             )
         return read_planes(self.frames[index], self.options, modalities)
 

@@ -100,7 +100,8 @@ def _index_entry(catalog: Catalog, entry: Entry) -> tuple[Frame, list[Problem]]:
     else:
         drawn = Drawn(border, span, size)
     other_view = misshape(frame.size, heat.size) > _NOTICED_STRETCH and not catalog.options.stretch
-    if misplaced := on_thermal and not (align or catalog.sensor) and (other_view or not layout.registered):
+    misplaced = on_thermal and not (align or catalog.sensor) and (other_view or not layout.registered)
+    if misplaced := misplaced or catalog.is_unregistered_rgb:
         problems.append(Problem("boxes in the thermal frame's pixels, which may miss the objects in RGB", entry.rgb))
     frame = replace(frame, size=size, borders=borders, sensor=catalog.sensor, misplaced=misplaced)
     frame, left_out = place_objects(frame, boxes, drawn, catalog.class_map, catalog.options.boxes)

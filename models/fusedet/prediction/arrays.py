@@ -16,6 +16,8 @@ from fusedet.data.options import DataOptions
 from fusedet.data.palettes import to_heat
 from fusedet.data.planes import Planes, to_plane
 from fusedet.data.thermal import range_fault
+from fusedet.prediction.borders import blank_border
+from fusedet.prediction.scenes import Scene
 
 
 def is_path(given: Any) -> bool:
@@ -73,6 +75,9 @@ def registered(planes: Planes, options: DataOptions, name: object) -> Planes:
         return planes
     colour, heat = (planes[sensor].shape[1::-1] for sensor in ("rgb", "thermal"))
     check_overlap(options.align, heat, colour, name)
+    if border := blank_border(Scene.of_planes({"thermal": planes["thermal"]})):  # or the warp would bring it into view
+        inside = planes["thermal"][border:-border, border:-border]
+        planes = planes | {"thermal": np.pad(inside, [(border, border), (border, border), (0, 0)])}
     return aligned(planes, options.align, colour)
 
 

@@ -14,20 +14,18 @@ from PIL import Image
 from fusedet.boxes import Boxes, from_rows, rows_of
 from fusedet.data.dataset import Frame, read_planes
 from fusedet.data.feeding import Frames, feed_in_groups
-from fusedet.data.find.layouts import LAYOUTS
 from fusedet.data.options import DataOptions
 from fusedet.data.planes import Planes
 from fusedet.data.record import warn_if_resized
-from fusedet.modalities import CHANNELS
 from fusedet.nets.detector import Detector
+from fusedet.prediction.arrays import registered
+from fusedet.prediction.borders import blank_border
 from fusedet.prediction.drawing import side_by_side
 from fusedet.prediction.inference import detect_in
-from fusedet.prediction.scenes import Scene, Window
+from fusedet.prediction.scenes import Scene
 from fusedet.prediction.tiles import Tiling
 from fusedet.stopwatch import phase
 
-_BORDERS = {size: border for layout in LAYOUTS for size, border in layout.borders.items()}
-_WHITE = 0.97
 _LONGEST_TILED_PANEL = 2048
 
 
@@ -88,22 +86,11 @@ def detect_in_shots(model: Detector, shots: Sequence[Shot], tiling: Tiling | Non
     return [found | from_rows(rows_of(found) + shot.border) for shot, found in zip(shots, results)]
 
 
-def blank_border(scene: Scene) -> int:
-    """The width of the white frame around a DroneVehicle image, which its models never saw."""
-    height, width = scene.size
-    if not (border := _BORDERS.get((width, height), 0)):
-        return 0
-    whole = Window(0, 0, width, height)
-    sides = {"bottom": border, "top": height - border, "right": border, "left": width - border}
-    strips = torch.stack([scene.cut(whole._replace(**{side: at})).mean((1, 2)) for side, at in sides.items()])
-    sensors = strips.split(len(CHANNELS["rgb"]), dim=1)  # one is enough: the other may be dead, or moved by --align
-    return border if any((sensor > _WHITE).all() for sensor in sensors) else 0
-
-
 def _whole_planes(frames: Sequence[Frame], options: DataOptions, index: int) -> Planes:
     frame = frames[index]
     width, height = (side + 2 * frame.borders[0] for side in frame.size)
-    return read_planes(replace(frame, size=(width, height), borders=(0, 0)), options)
+    planes = read_planes(replace(frame, size=(width, height), borders=(0, 0)), replace(options, align=None))
+    return registered(planes, options, frame.thermal)
 
 
 def _shot(frame: Frame, scene: Scene) -> Shot:
