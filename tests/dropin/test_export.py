@@ -65,24 +65,18 @@ def test_torch_export_under_the_triton_backend_keeps_the_kernels():
     torch.testing.assert_close(found, model(*inputs))
 
 
-@pytest.mark.parametrize(("dynamo", "opset"), [(False, 12), (False, 18), (True, 18)])
-def test_onnx_matches_at_a_size_that_5_does_not_divide(tmp_path, dynamo, opset):
-    model, inputs, path = EveryBlock().eval(), maps(), str(tmp_path / "model.onnx")
+@pytest.mark.parametrize(
+    ("dynamo", "opset", "free"), [(False, 12, False), (False, 18, False), (False, 18, True), (True, 18, True)]
+)
+def test_onnx_matches_at_a_size_that_5_does_not_divide_and_one_example_keeps_a_free_batch(
+    tmp_path, dynamo, opset, free
+):
+    model, path = EveryBlock().eval(), str(tmp_path / "model.onnx")
+    options = {"input_names": ["a", "b"], "dynamo": dynamo, "opset_version": opset, "verbose": False}
+    options |= {"dynamic_axes": {"a": {0: "batch"}, "b": {0: "batch"}}} if free else {}
     with fusedops.use_backend("triton"):
-        torch.onnx.export(
-            model, inputs, path, input_names=["a", "b"], dynamo=dynamo, opset_version=opset, verbose=False
-        )
+        torch.onnx.export(model, maps(1 if free else 3), path, **options)
     assert {node.op_type for node in onnx.load(path).graph.node} <= set(STANDARD_OPS.split())
-    inputs = maps()
-    (found,) = onnxruntime.InferenceSession(path).run(None, {"a": inputs[0].numpy(), "b": inputs[1].numpy()})
-    np.testing.assert_allclose(found, model(*inputs).detach(), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("dynamo", [False, True])
-def test_onnx_from_a_single_example_keeps_a_free_batch(tmp_path, dynamo):
-    model, path, free = EveryBlock().eval(), str(tmp_path / "model.onnx"), {0: "batch"}
-    options = {"input_names": ["a", "b"], "dynamic_axes": {"a": free, "b": free}, "dynamo": dynamo, "verbose": False}
-    torch.onnx.export(model, maps(1), path, **options)
     inputs = maps(3)
     (found,) = onnxruntime.InferenceSession(path).run(None, {"a": inputs[0].numpy(), "b": inputs[1].numpy()})
     np.testing.assert_allclose(found, model(*inputs).detach(), atol=1e-4, rtol=1e-4)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import MISSING, fields
@@ -34,6 +35,7 @@ OUTPUT_NAMES = (WEIGHTS_NAME, BEST_NAME, CHECKPOINT_NAME, LOG_NAME, CURVES_NAME,
 STATE_NAMES = {WEIGHTS_NAME, CHECKPOINT_NAME}
 EXPORT_NAME = "model.onnx"
 LOCK_WAIT_SECONDS = 15  # the loader workers of a killed run hold its lock for a few seconds more
+CURVES_SECONDS = 60  # drawing them takes as long as many steps on a GPU
 UNSTORED_ONCE = ("bgr", "thermal_range", "palette")  # options that some runs had, but left out of their plans
 
 
@@ -56,6 +58,7 @@ class RunFolder:
     def __init__(self, path: Path, plan: dict[str, Any]) -> None:
         self.path = path
         self.plan = json.loads(json.dumps(plan))
+        self._curves_drawn = time.monotonic()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -146,14 +149,16 @@ class RunFolder:
     def save_best(self, state: TrainState) -> None:
         save_model(state.average, self.path / BEST_NAME)
 
-    def save_scores(self, state: TrainState) -> None:
+    def save_scores(self, state: TrainState, last: bool = False) -> None:
         """The next checkpoint will hold them. A run that resumes before that scores its last epoch again."""
         write_atomically(self.path / LOG_NAME, log_csv(state.history))
-        write_atomically(self.path / CURVES_NAME, curves_png(state.history))
+        if last or time.monotonic() - self._curves_drawn >= CURVES_SECONDS:
+            write_atomically(self.path / CURVES_NAME, curves_png(state.history))
+            self._curves_drawn = time.monotonic()
 
     def finish(self, state: TrainState) -> None:
         save_model(state.average, self.path / WEIGHTS_NAME)
-        self.save_scores(state)
+        self.save_scores(state, last=True)
         self._write_plan(result=state.history[-1])
 
     def _write_plan(self, result: dict[str, float] | None) -> None:

@@ -1,5 +1,6 @@
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 
 import fusedet
 from fusedet.commands import app
+from fusedet.data import synthetic
 from fusedet.nets import fusions
 from fusedet.training import parity
 
@@ -48,6 +50,7 @@ def test_ablation_over_seeds(finished, data, monkeypatch, capsys):
 def test_demo(tmp_path, monkeypatch):
     """One epoch of it. The kernels' own step is the costly part, and test_backends.py covers the kernels."""
     pytest.importorskip("triton")
+    monkeypatch.setattr(synthetic, "generate", partial(synthetic.generate, train=16, val=8))
     monkeypatch.setattr(parity, "step_differences", lambda *_: (0.0, 0.5))
     monkeypatch.setattr(parity, "differences_in_interpreter", lambda *_: (0.0, 0.5))
     result = CliRunner().invoke(app, ["demo", "--out", str(tmp_path), "--epochs=1"])

@@ -51,7 +51,7 @@ def fill_disk_at_write(patch, number):
 
 def test_a_killed_run_resumes_to_the_same_bits(finished, data, flags, tmp_path):
     arguments = ["train", str(data), "--out", str(tmp_path), "--resume", *flags]
-    killed = subprocess.run([sys.executable, "-c", KILLED_AT_WRITE, "9", *arguments])
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_WRITE, "8", *arguments])
     assert killed.returncode == -signal.SIGKILL and (tmp_path / ".checkpoint.safetensors.partial").exists()
     result = CliRunner().invoke(app, arguments)
     assert "resuming after step 2" in result.output
@@ -60,7 +60,7 @@ def test_a_killed_run_resumes_to_the_same_bits(finished, data, flags, tmp_path):
 
 
 # Before the plan, the first checkpoint, the second weights, and the final mark.
-@pytest.mark.parametrize("write", [1, 3, 9, 19])
+@pytest.mark.parametrize("write", [1, 3, 8, 17])
 def test_a_full_disk_spoils_nothing(write, finished, data, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "curves_png", lambda history: b"")
     with monkeypatch.context() as patch, pytest.raises(OSError, match=f"No space.*{tmp_path.name}"):
