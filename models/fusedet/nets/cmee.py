@@ -58,7 +58,7 @@ class CMEEDetector(Detector):
 
     def decode(self, pixels: Tensor) -> Sequence[Tensor]:
         """xyxy boxes (B, N, 4), or oriented ones (B, N, 8), and scores (B, N, classes)."""
-        return self.head.decode(self.features(pixels))
+        return self.head.decode(self.features(pixels), self.config.calibrate)
 
     def detections(self, decoded: Sequence[Tensor], pixels: Tensor, size: Size) -> list[Boxes]:
         for_onnx = suppress_oriented_for_onnx if self.config.boxes == "oriented" else suppress_for_onnx

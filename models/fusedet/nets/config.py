@@ -15,7 +15,10 @@ MIN_SIZE, MAX_SIZE = 32, 8192
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The options of `create_model`, which fills in each family's defaults."""
+    """The options of `create_model`, which fills in each model's defaults.
+
+    A default here is what a release that lacked the option did.
+    """
 
     name: str
     classes: tuple[str, ...]
@@ -26,8 +29,10 @@ class ModelConfig:
     short_side: int | None = None  # scale to this short side instead, with `size` as the long side's cap
     letterbox: bool = False  # pad to a square of `size`, not just to the next multiple of 32
     printed_eq20: bool = False  # CMEE-Det's loss weights as in the paper
+    calibrate: bool = False  # undo the focal loss's damping of CMEE-Det's class scores
     boxes: str = "horizontal"  # or "oriented"
     streams: int = 2  # 1 is early fusion: all channels enter one backbone
+    feedback: bool = False  # each stream adds a stage's fused map to its own before it carries on
     backbone: str | None = None  # a timm model, in place of the family's own
     width: float | None = None  # CMEE-Det's width multiple, in place of the named size's
     heads: int | None = None
@@ -48,6 +53,7 @@ class ModelConfig:
     printed_eq19: bool = False
     dense_edge: bool = False
     msffm_shortcut: bool = True
+    sum_path: bool = False
 
     def __post_init__(self) -> None:
         if not self.classes or len(set(self.classes)) < len(self.classes):
@@ -75,6 +81,8 @@ class ModelConfig:
             raise ValueError("printed_eq3 changes EFEM, which is switched off")
         if self.printed_eq20 and not self.name.startswith("cmee"):
             raise ValueError(f"printed_eq20 weighs a cmee model's loss, not that of {self.name}")
+        if self.calibrate and not self.name.startswith("cmee"):
+            raise ValueError(f"calibrate undoes a cmee model's focal loss, which {self.name} doesn't have")
         if self.letterbox and not self.size:
             raise ValueError("letterbox pads to a square of size, which is not set")
         object.__setattr__(self, "align", DataOptions(**self.camera, boxes=self.boxes).align)  # checks them all

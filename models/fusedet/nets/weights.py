@@ -17,8 +17,9 @@ from fusedet.files import write_atomically
 from fusedet.header import FORMAT_VERSION, opened, weights_file
 from fusedet.header import READABLE_VERSIONS as READABLE_VERSIONS
 from fusedet.header import WEIGHTS_NAME as WEIGHTS_NAME
+from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
-from fusedet.nets.zoo import build_model, model_config, upgrade_options
+from fusedet.nets.zoo import LATER_DEFAULTS, build_model, model_config, upgrade_options
 
 
 def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> str:
@@ -72,7 +73,7 @@ def read_weights(path: str | Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Read the state dict and the stored config of a run folder or a weights file."""
     path = Path(path)
     tensors, header = read_tensors(weights_file(path), "weights")
-    config = header.get("config", {})
+    config = {name: getattr(ModelConfig, name) for name in LATER_DEFAULTS} | header.get("config", {})
     if header["format_version"] == 1:
         recorded = load_data_record(path).get("options", {})
         config = upgrade_options(config) | {name: recorded[name] for name in CAMERA_OPTIONS if name in recorded}

@@ -30,9 +30,9 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "trimodal": {"modalities": ("rgb", "thermal", "event"), "fusion": "mage-bite", "stages": (1, 2, 3, 4)},
 }
 AS_PRINTED = ("printed_eq19", "printed_eq20", "letterbox")  # format 1 had none of these
-_MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
-    "cmee-paper": {"dense_edge": True, "heads": 8, "msffm_shortcut": False, **dict.fromkeys(AS_PRINTED, True)}
-}
+_PAPER_CMEE = {"dense_edge": True, "heads": 8, "msffm_shortcut": False, **dict.fromkeys(AS_PRINTED, True)}
+_OUR_CMEE = {"sum_path": True, "feedback": True, "kv_stride": 4}  # for the `cmee` fusion of cmee-n to cmee-l
+LATER_DEFAULTS = (*AS_PRINTED, *_OUR_CMEE, "calibrate")  # stored weights and unfinished runs keep their own
 
 
 def list_models() -> list[str]:
@@ -56,6 +56,14 @@ def mit_model_of(first_width: int, depths: tuple[int, ...]) -> str:
     raise ValueError(f"no MiT from b0 to b5 starts {first_width} wide and has the depths {depths}")
 
 
+def _defaults_of(name: str, fusion: str) -> dict[str, Any]:
+    if name == "cmee-paper":
+        return _PAPER_CMEE
+    if family_of(name) != "cmee":
+        return {}
+    return {"calibrate": True} | (_OUR_CMEE if fusion == "cmee" else {})
+
+
 def model_config(name: str, **options: Any) -> ModelConfig:
     """Check the options, and fill in the model's defaults for those that are absent or None."""
     family = _FAMILY_DEFAULTS[family_of(name)]
@@ -63,7 +71,8 @@ def model_config(name: str, **options: Any) -> ModelConfig:
     values = family | {key: value for key, value in options.items() if value is not None}
     unused = options_unused_by(values["fusion"])
     left_out = unused if values["fusion"] in BUILT_IN else FUSION_OPTIONS
-    values = {key: value for key, value in _MODEL_DEFAULTS.get(name, {}).items() if key not in left_out} | values
+    defaults = _defaults_of(name, values["fusion"])
+    values = {key: value for key, value in defaults.items() if key not in left_out} | values
     values["modalities"] = choose("modality", values["modalities"], MODALITIES)
     values["stages"] = choose(f"{name} stage", values["stages"], STAGE_STRIDES)
     values |= {key: tuple(value) for key, value in values.items() if isinstance(value, list)}  # as JSON gives them

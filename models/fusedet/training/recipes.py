@@ -71,7 +71,7 @@ _CMEE_DEFAULT = Recipe(
     epochs=60,
     batch=8,
     warmup_steps=50,
-    augmentation=replace(_MOSAIC, hide_sensor=0.25, rgb_shift=0.025),
+    augmentation=replace(_MOSAIC, hide_sensor=0.3, rgb_shift=0.025),
     pretrained_lr_ratio=0.2,
     decay="linear",
     ema=0.9995,

@@ -16,7 +16,7 @@ from fusedet.modalities import MODALITIES
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
 from fusedet.nets.fusions import options_unused_by
-from fusedet.nets.zoo import AS_PRINTED, build_model, model_config
+from fusedet.nets.zoo import LATER_DEFAULTS, build_model, model_config
 from fusedet.training.loggers import require_tensorboard
 from fusedet.training.recipes import Recipe, model_options_of
 from fusedet.training.settings import Settings
@@ -61,15 +61,16 @@ def choose_config(
 ) -> ModelConfig:
     """An option that is not given comes from the run `begun`, the recipe, earlier weights, the data or the model."""
     weights, earlier = settings.weights, dict(earlier)
-    begun = {option: begun[option] for option in AS_PRINTED if option in begun}
+    begun = {option: begun[option] for option in LATER_DEFAULTS if option in begun}
     earlier_name = earlier.pop("name", None)
     if weights and name not in (None, earlier_name):
         raise ValueError(f"{weights} holds a {earlier_name}, so it cannot start a {name}")
     given = {key: value for key, value in options.items() if value is not None}
     if "size" in given:
         earlier.pop("short_side", None)
-    if "fusion" in given:
-        earlier = {key: value for key, value in earlier.items() if key not in options_unused_by(given["fusion"])}
+    if earlier and given.get("fusion", earlier["fusion"]) != earlier["fusion"]:
+        unused = options_unused_by(given["fusion"])
+        earlier = {key: value for key, value in earlier.items() if key not in (*unused, "sum_path")}
     _require_as_opened(given, data, settings)
     given |= {name: getattr(data.options, name) for name in SHARED_WITH_DATA}
     modalities = [each for each in earlier.get("modalities", data.modalities) if each in data.modalities]

@@ -31,6 +31,8 @@ class Stream(nn.Module):
 class Encoder(nn.Module):
     """Maps a normalised batch to one map for each of `stages`, finest first."""
 
+    feedback = False  # for whole models pickled before this option
+
     def __init__(
         self,
         config: ModelConfig,
@@ -40,6 +42,7 @@ class Encoder(nn.Module):
     ) -> None:
         super().__init__()
         self.has_foreign_layers = bool(config.backbone) or config.fusion not in BUILT_IN
+        self.feedback = config.feedback
         self.split = config.stream_channels
         self.stages = [str(stage) for stage in stages]
         streams = [make_stream(channels) for channels in self.split]
@@ -74,6 +77,8 @@ class Encoder(nn.Module):
             else:
                 merged, maps[1], maps[2] = _fuse(self.thermal_event_fusions[stage], maps[1], maps[2])
                 fused, maps[0], _ = _fuse(self.fusions[stage], maps[0], merged)
+            if self.feedback and stage in self.fusions and stage != self.stages[-1]:
+                maps = [x + fused for x in maps]
             outputs.append(fused)
         return outputs
 

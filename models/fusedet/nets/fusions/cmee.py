@@ -1,12 +1,17 @@
-"""CMEE-Det's fusion: EFEM and MSFFM on each stream, then CMFFM. Each part can be switched off."""
+"""CMEE-Det's fusion: EFEM and MSFFM on each stream, then CMFFM, beside their sum. Each part is optional."""
 
+import torch
 from torch import Tensor, nn
 
 from fusedet.nets.config import ModelConfig
 from fusedops import hybrid_pool_diff_conv
 from fusedops.nn import CMFFM, EFEM, MSFFM
 
-CMEE_OPTIONS = ("efem", "msffm", "cmffm", "learn_mix", "printed_eq3", "printed_eq19", "dense_edge", "msffm_shortcut")
+CMEE_OPTIONS = (
+    *("efem", "msffm", "cmffm", "learn_mix", "printed_eq3", "printed_eq19"),
+    *("dense_edge", "msffm_shortcut", "sum_path"),
+)
+FIRST_GAIN = 0.1  # of CMFFM's last norm beside the sum, so that the fusion starts close to it
 
 
 class CMEEFusion(nn.Module):
@@ -20,8 +25,15 @@ class CMEEFusion(nn.Module):
             if config.cmffm
             else None
         )
+        if config.sum_path and self.cmffm is not None:
+            nn.init.constant_(self.cmffm.norm.weight, FIRST_GAIN)  # type: ignore[arg-type]
+            # Only its key counts: a state dict of the other form would fit, and mean something else.
+            self.register_buffer("sum_path", torch.ones(1))
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b + self._blocks(a, b) if hasattr(self, "sum_path") else self._blocks(a, b)
+
+    def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
         if self.printed_eq3:
             a, b = _enhance_across_modalities(a, b, *self.efem)  # type: ignore[arg-type]
         elif self.efem:

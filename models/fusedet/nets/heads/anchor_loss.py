@@ -11,7 +11,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 from fusedet.batch import Batch
 from fusedet.boxes import centres, ciou_loss, has_area, is_oriented, sides
-from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, STRIDES, decode_boxes
+from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, FOCAL_POWER, STRIDES, decode_boxes
 from fusedet.nets.heads.oriented import TURN_OUTPUTS, Rectangles, oriented_losses
 
 # Each term is a sum divided by the number of matches. GAIN gives SGD at the paper's 0.01 steps of a useful size.
@@ -50,7 +50,7 @@ def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch, printed_eq2
     terms = {
         "box": (misfit * mask).sum(),
         "objectness": F.binary_cross_entropy_with_logits(outputs[..., 4], quality, reduction="sum"),
-        "class": (sigmoid_focal_loss(logits, one_hot.expand_as(logits), alpha=-1).sum(-1) * mask).sum(),
+        "class": (sigmoid_focal_loss(logits, one_hot.expand_as(logits), -1, FOCAL_POWER).sum(-1) * mask).sum(),
     } | ({"angle": (angle * mask).sum()} if oriented else {})
     weights, gain = (EQ20_WEIGHTS, 1.0) if printed_eq20 else (WEIGHTS, GAIN)
     # The floor keeps a batch of background frames from weighing more than one with objects.
