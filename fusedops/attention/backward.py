@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedops.attention import bounded
+from fusedops.attention import bounded, splitting
 from fusedops.attention.frame import (
     LOG2_E,
     Grid,
@@ -107,16 +107,27 @@ def _add_key_gradients(totals, own, block, wanted, WIDTH: tl.constexpr, PRECISIO
 
 @attention_kernel
 def attention_backward_keys(
-    grad, q, k, v, survey, log_sums, deltas, grad_k, grad_v, scale,
+    grad, q, k, v, survey, log_sums, deltas, grad_k, grad_v, scale, parts,
     batches, heads, queries_a, queries_b, keys_a, keys_b,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, PADDED: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of a block of keys and values, with the other stream's queries streamed past them."""
-    place = find_place(batches, heads, keys_a, keys_b, KEYS)
+    """The gradients of a block of keys and values, with the other stream's queries streamed past them.
+
+    With `parts`, so many programs share those queries, and each stores its sums as if for a further batch.
+    """
+    if parts is None:
+        place = find_place(batches, heads, keys_a, keys_b, KEYS)
+    else:
+        place, part = splitting.find_part(batches, heads, keys_a, keys_b, parts, KEYS)
     if survey is not None and is_bounded(survey, place, heads):
         return
     queries, keys = pick((queries_a, queries_b), place), pick((keys_a, keys_b), place)
     token, row = place.block * KEYS + tl.arange(0, KEYS), tl.arange(0, QUERIES)
+    share = queries
+    if parts is not None:
+        first, share = splitting.share_of(queries, part, parts, QUERIES)
+        row += first
+        q, grad = splitting.from_token(q, first), splitting.from_token(grad, first)
     scale = tl.cast(scale, tl.float32)
     own = (
         load_tokens(k, place, token, keys, WIDTH, PADDED),
@@ -127,9 +138,11 @@ def attention_backward_keys(
     )
     zeros = tl.zeros((KEYS, PADDED), tl.float32)
     to_keys, to_values = sweep(
-        _add_key_gradients, (zeros, zeros), own, (q, grad), place, queries,
+        _add_key_gradients, (zeros, zeros), own, (q, grad), place, share,
         QUERIES, WIDTH, PADDED, PRECISION, PRECISION != "tf32x3",
     )  # fmt: skip
+    if parts is not None:
+        place = splitting.stacked(place, part, batches)
     store_tokens(grad_k, place, token, keys, to_keys * scale, WIDTH)
     store_tokens(grad_v, place, token, keys, to_values, WIDTH)
 
@@ -152,7 +165,8 @@ def backward(
         qkv_grads = [None if grad is None else grad[:, :, part] for grad in qkv_grads for part in range(3)]
     # In the order of the directions: a's queries meet b's keys and values.
     queries, keys, values = qkv[0::3], qkv[4::-3], qkv[5::-3]
-    grad_q, grad_k, grad_v = (head_views(*pair) for pair in (qkv_grads[0::3], qkv_grads[4::-3], qkv_grads[5::-3]))
+    kv_grads = [*qkv_grads[4::-3], *qkv_grads[5::-3]]
+    grad_q, grad_k, grad_v = (head_views(*pair) for pair in (qkv_grads[0::3], kv_grads[:2], kv_grads[2:]))
     survey = take_survey(queries, keys, values, scale)
     surveyed = survey is not None
     inputs = (head_views(*queries), head_views(*keys), head_views(*values), survey)
@@ -173,13 +187,16 @@ def backward(
     results = (grad_q, passed_on, head_views(*gate_sums), deltas)
     arguments = (incoming, *inputs, gate, head_views(*kept[2:]), log_sums, *results, scale)
     grid.launch(attention_backward_queries, *arguments, GATE_PER_TOKEN=per_token)
+    partials: list[Tensor | None] = []
     if needs_keys:
-        grid = Grid("attention_backward_keys", queries, keys, owns="keys")
-        grid.launch(attention_backward_keys, passed_on or incoming, *inputs, log_sums, deltas, grad_k, grad_v, scale)
+        grid, sums = Grid("attention_backward_keys", queries, keys, owns="keys"), (grad_k, grad_v)
+        if parts := None if surveyed else splitting.split(grid):
+            partials, sums = splitting.partial_sums(kv_grads, parts)
+        grid.launch(attention_backward_keys, passed_on or incoming, *inputs, log_sums, deltas, *sums, scale, parts)
     if surveyed and grad_q is not None:
         grid = Grid("attention_bounded_queries", queries, keys)
         grid.launch(bounded.attention_bounded_queries, survey, passed_on, deltas, grad_q, scale)
     if surveyed and needs_keys:
         grid = Grid("attention_bounded_keys", queries, keys, owns="keys")
         grid.launch(bounded.attention_bounded_keys, survey, passed_on, deltas, grad_k, grad_v, scale)
-    sum_into(*zip(gate_sums, gate_grads))
+    sum_into(*zip(gate_sums, gate_grads), *zip(partials, kv_grads))

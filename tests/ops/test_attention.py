@@ -7,6 +7,7 @@ from tests.harness import (
     check,
     each_backend,
     each_dtype,
+    launched,
     needs_gpu,
     needs_kernels,
     random,
@@ -49,6 +50,26 @@ def test_extreme_sizes(backend, tokens, width):
 def test_fewer_keys_than_queries(backend):
     tensors = [random(1, tokens, 2, 8) for tokens in (70, 9, 9, 20, 66, 66)]
     run(tensors, backend)
+
+
+@needs_kernels
+@pytest.mark.parametrize(("dtype", "batch", "heads"), [(torch.float32, 2, 1), (torch.float16, 1, 2)], ids=str)
+def test_programs_share_the_queries_of_few_keys(dtype, batch, heads):
+    """a's queries end in a ragged part, and b's leave a part empty."""
+    tensors = [random(batch, tokens, heads, 20, dtype=dtype) for tokens in (261, 5, 5, 40, 65, 65)]
+    run(tensors, kernels=["sum_partials"], check_addresses=True)
+
+
+@needs_kernels
+def test_shared_queries_give_one_wanted_gradient():
+    tensors, grads = [random(1, tokens, 1, 8) for tokens in (130, 3, 3, 140, 4, 4)], []
+    for backend in ("triton", "torch"):
+        with fusedops.use_backend(backend), launched() as names:
+            tensors[2].requires_grad_()
+            out = fusedops.bidirectional_cross_attention(tensors[:3], tensors[3:])[1]
+            grads += torch.autograd.grad(out.square().sum(), tensors[2])
+        assert ("sum_partials" in names) == (backend == "triton")
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
 
 
 @each_backend
