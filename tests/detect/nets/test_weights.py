@@ -44,11 +44,14 @@ def test_other_files_are_refused_by_name(tmp_path, content, message):
 
 
 def tiny(**options):
+    """As format 1 could hold it."""
+    options = {"sum_path": False, "feedback": False, "calibrate": False} | options
     return fusedet.create_model("cmee-n", 2, size=64, width=1 / 16, **options).eval()
 
 
 def save_as_format_1(model, path, **options):
     later = ("bgr", "thermal_range", "palette", "printed_eq19", "printed_eq20", "letterbox")
+    later += ("sum_path", "feedback", "calibrate")
     config = {key: value for key, value in asdict(model.config).items() if key not in later} | options
     header = {"kind": "weights", "format_version": 1, "config": config}
     safetensors.torch.save_file(model.state_dict(), path, {"fusedet": json.dumps(header)})
@@ -101,6 +104,14 @@ def test_options_that_format_1_ignored_stay_ignored(tmp_path, fusion, ignored):
     model = tiny(fusion=fusion)
     save_as_format_1(model, tmp_path / "weights.safetensors", **ignored)
     assert fusedet.load_model(tmp_path).config == model.config
+
+
+def test_the_fusion_of_format_1_keeps_its_meaning_and_its_bare_weights_fit_no_other(tmp_path):
+    model = tiny(kv_stride=1)
+    save_as_format_1(model, tmp_path / "weights.safetensors")
+    assert fusedet.load_model(tmp_path).config == model.config
+    with pytest.raises(RuntimeError, match="Missing.*sum_path"):
+        fusedet.create_model("cmee-n", 2, width=1 / 16).load_state_dict(model.state_dict())
 
 
 def test_the_papers_model_of_format_1_keeps_its_meaning(tmp_path):

@@ -177,6 +177,7 @@ def test_a_stored_run_of_each_format_version_loads_and_resumes(version, tmp_path
     with pytest.raises(ValueError, match="hide_sensor was 0.0, is now 0.25"):
         fusedet.train(tmp_path / "data", tmp_path / "run", resume=True, hide_sensor=0.25, **options)
     assert fusedet.train(tmp_path / "data", tmp_path / "run", resume=True, **options)["step"] == 2
+    assert fusedet.load_model(tmp_path / "run").config == model.config
     drawn = json.loads((tmp_path / "run/run.json").read_text())["plan"]["augmentation"]
     assert drawn["hide_sensor"] == drawn["rgb_shift"] == 0
     assert (tmp_path / "run/log.csv").read_text().splitlines()[1].startswith("1,1,")
