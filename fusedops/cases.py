@@ -104,6 +104,12 @@ def _long_keys(s: Setting) -> Inputs:
     return inputs
 
 
+def _pooled_keys(s: Setting) -> Inputs:
+    batch, tokens, heads, width = s.shape
+    pooled = -(-tokens // 16)
+    return tuple(s.leaf(batch, count, heads, width) for count in (tokens, pooled, pooled) * 2)
+
+
 def _attend(*x: Tensor) -> Inputs:
     """Each stream's q, k and v, and then perhaps two residuals and two gates."""
     return bidirectional_cross_attention(x[:3], x[3:6], residuals=x[6:8] or None, gates=x[8:] or None)
@@ -189,6 +195,7 @@ OPS = {
     "gated_exchange": Op(_exchange_inputs, gated_exchange, 10),
     ATTENTION: Op(_qkv, _attend, 24),
     f"{ATTENTION} (large norms)": Op(_long_keys, _attend),
+    f"{ATTENTION} (pooled keys)": Op(_pooled_keys, _attend),
     f"{ATTENTION} (packed)": Op(_packed_inputs, _attend_packed),
     f"{ATTENTION} (gated)": Op(
         lambda s: (*_qkv(s), *_qkv(s)[:2], s.weight(*s.shape[2:]), s.weight(*s.shape[2:])), _attend, checked=False

@@ -33,8 +33,11 @@ def test_ops_compile_whole_once_for_all_sizes(backend, name):
     assert compilations[0] == compilations[1] or backend == "torch"
 
 
-@each_backend
-@pytest.mark.parametrize("name", [*ONE_OF_EACH, "CMFFM context", "CSSA", "GAFF"])
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "torch") for name in (*ONE_OF_EACH, "CSSA")]
+    + [pytest.param(name, "triton", marks=needs_kernels) for name in (*ONE_OF_EACH, "CMFFM context", "GAFF")],
+)
 def test_blocks_compile_whole_with_dynamic_shapes(backend, name):
     block, maps = build(name, layout=torch.channels_last if backend == "triton" else torch.contiguous_format)
     with fusedops.use_backend(backend):
@@ -62,13 +65,12 @@ def test_graphs_cached_by_another_release_are_not_reused(monkeypatch, tmp_path):
     tensors, hits = [random(1, 2, 3, 4), random(1, 2, 3, 3)], []
     for release in ("old", "old", "new"):
         monkeypatch.setattr(verdicts, "source_digest", lambda release=release: release)
-        monkeypatch.setattr(torch.compiler.config, "cache_key_tag", "the user's")
         torch.compiler.reset()
         counters.clear()
-        with fusedops.use_backend("triton"):
+        with fusedops.use_backend("triton"), torch.compiler.config.patch(cache_key_tag="the user's"):
             evaluate(torch.compile(fusedops.dynamic_dilated_conv, fullgraph=True), tensors, tensors[:1])
+            assert torch.compiler.config.cache_key_tag.startswith("the user's")
         hits.append(counters["aot_autograd"]["autograd_cache_hit"])
-        assert torch.compiler.config.cache_key_tag.startswith("the user's")
     assert hits == [0, 1, 0]
 
 

@@ -16,7 +16,7 @@ from fusedet.modalities import MODALITIES
 from fusedet.nets.config import ModelConfig
 from fusedet.nets.detector import Detector
 from fusedet.nets.fusions import options_unused_by
-from fusedet.nets.zoo import LATER_DEFAULTS, build_model, model_config
+from fusedet.nets.zoo import LATER_DEFAULTS, OUR_CMEE, build_model, model_config
 from fusedet.training.loggers import require_tensorboard
 from fusedet.training.recipes import Recipe, model_options_of
 from fusedet.training.settings import Settings
@@ -61,7 +61,6 @@ def choose_config(
 ) -> ModelConfig:
     """An option that is not given comes from the run `begun`, the recipe, earlier weights, the data or the model."""
     weights, earlier = settings.weights, dict(earlier)
-    begun = {option: begun[option] for option in LATER_DEFAULTS if option in begun}
     earlier_name = earlier.pop("name", None)
     if weights and name not in (None, earlier_name):
         raise ValueError(f"{weights} holds a {earlier_name}, so it cannot start a {name}")
@@ -69,14 +68,17 @@ def choose_config(
     if "size" in given:
         earlier.pop("short_side", None)
     if earlier and given.get("fusion", earlier["fusion"]) != earlier["fusion"]:
-        unused = options_unused_by(given["fusion"])
-        earlier = {key: value for key, value in earlier.items() if key not in (*unused, "sum_path")}
+        dropped = (*options_unused_by(given["fusion"]), *OUR_CMEE)
+        earlier = {key: value for key, value in earlier.items() if key not in dropped}
     _require_as_opened(given, data, settings)
     given |= {name: getattr(data.options, name) for name in SHARED_WITH_DATA}
     modalities = [each for each in earlier.get("modalities", data.modalities) if each in data.modalities]
     name = name or earlier_name or DEFAULT_MODEL
-    values = earlier | {"modalities": modalities} | model_options_of(settings.recipe, name) | begun | given
-    config = model_config(name, **values | {"classes": tuple(data.classes)})
+    values = earlier | {"modalities": modalities} | model_options_of(settings.recipe, name) | given
+    values["classes"] = tuple(data.classes)
+    config = model_config(name, **values)
+    if (begun.get("name"), begun.get("fusion")) == (name, config.fusion):  # or the run's folder says what changed
+        config = model_config(name, **values | {key: begun[key] for key in LATER_DEFAULTS if key not in given})
     if missing := [each for each in config.modalities if each not in data.modalities]:
         raise ValueError(f"{data.path} has no {missing[0]} channel; choose from {', '.join(data.modalities)}")
     if isinstance(data, PairedDataset) and data.misplaced:  # it refuses to be read without thermal

@@ -79,7 +79,7 @@ def test_rectified_streams_carry_on(backbone, batch):
 def test_each_cmee_module_can_be_switched_off(part, batch):
     model = small("cmee-n", width=1 / 16, **{part: False})
     assert not without_gradient(model, batch)
-    parts = {"efem", "msffm"} if part == "cmffm" else {"efem", "msffm", "cmffm", "sum_path"} - {part}
+    parts = {"efem", "msffm", "cmffm", "sum_path"} - {part}
     assert {key.split(".")[0] for key in model.fusions[2].state_dict()} == parts
 
 

@@ -127,6 +127,8 @@ def test_a_finished_run_is_left_alone_unless_overwritten(finished, data, tiny, t
         fusedet.train(data, run, **tiny)
     with pytest.raises(ValueError, match="seed was 0, is now 1"):
         fusedet.train(data, run, resume=True, seed=1, **tiny)
+    with pytest.raises(ValueError, match="fusion was cmee, is now add"):
+        fusedet.train(data, run, resume=True, fusion="add", **tiny)
     with pytest.raises(ValueError, match="heads"):
         fusedet.train(data, run, overwrite=True, heads=3, **tiny)
     assert contents(run) == before

@@ -134,6 +134,12 @@ def test_compile_runs_the_network_and_keeps_the_files_format(finished, data, tin
     assert fusedet.load_model(tmp_path).config.fusion == "add"
 
 
+def test_another_fusion_on_earlier_weights_takes_its_own_defaults(finished, data, tmp_path):
+    fusedet.train(data, tmp_path, weights=finished, fusion="bite", max_steps=1, evaluate=False)
+    config = fusedet.load_model(tmp_path).config
+    assert (config.feedback, config.kv_stride) == (False, 1)
+
+
 def test_a_run_starts_from_earlier_weights_with_other_classes(finished, data, tmp_path):
     options = {"max_steps": 1, "lr": 1e-9, "evaluate": False, "data_options": {"classes": ["car"]}}
     fusedet.train(data, tmp_path, weights=finished, **options)

@@ -15,6 +15,8 @@ FIRST_GAIN = 0.1  # of CMFFM's last norm beside the sum, so that the fusion star
 
 
 class CMEEFusion(nn.Module):
+    adds_sum = False
+
     def __init__(self, channels: int, heads: int | None, config: ModelConfig) -> None:
         super().__init__()
         self.printed_eq3 = config.printed_eq3
@@ -25,13 +27,14 @@ class CMEEFusion(nn.Module):
             if config.cmffm
             else None
         )
-        if config.sum_path and self.cmffm is not None:
-            nn.init.constant_(self.cmffm.norm.weight, FIRST_GAIN)  # type: ignore[arg-type]
-            # Only its key counts: a state dict of the other form would fit, and mean something else.
+        if config.sum_path:  # only its key counts: a state dict of the other form would fit, and mean something else
             self.register_buffer("sum_path", torch.ones(1))
+        if config.sum_path and self.cmffm is not None:  # without CMFFM, the blocks end in a sum already
+            self.adds_sum = True
+            nn.init.constant_(self.cmffm.norm.weight, FIRST_GAIN)  # type: ignore[arg-type]
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
-        return a + b + self._blocks(a, b) if hasattr(self, "sum_path") else self._blocks(a, b)
+        return a + b + self._blocks(a, b) if self.adds_sum else self._blocks(a, b)
 
     def _blocks(self, a: Tensor, b: Tensor) -> Tensor:
         if self.printed_eq3:
