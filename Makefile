@@ -12,12 +12,16 @@ PYTHON_310 ?= python3.10
 
 PYTEST = -m pytest -n $(or $(JOBS),2) --dist worksteal
 
-.PHONY: demo test lint docs audit audit-oldest test-oldest test-minimal test-package
+.PHONY: demo test pytest lint docs audit audit-oldest test-oldest test-minimal test-package
 
 demo: $(VENV)/.detect
 	$(BIN)/fusedet demo
 
-test: lint
+# mypy uses one core, so it runs beside the tests.
+test: $(VENV)/.dev
+	$(MAKE) -j2 lint pytest
+
+pytest: $(VENV)/.dev
 	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/.dev

@@ -17,6 +17,10 @@ os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 
+# Read by those processes' glibc, which would hand each freed tensor back to the kernel and fault it in again.
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**30))
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**30))
+
 # Exact forms on a GPU must not round to TF32.
 torch.backends.cudnn.allow_tf32 = False
 

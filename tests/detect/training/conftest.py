@@ -2,6 +2,13 @@ import pytest
 
 import fusedet
 from fusedet.data import synthetic
+from fusedet.training import folder
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    """Drawing them takes longer than a tiny run's steps. `finished` is made before this, and has them."""
+    monkeypatch.setattr(folder, "curves_png", lambda history: b"")
 
 
 @pytest.fixture(scope="session")
@@ -12,7 +19,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny():
     """Options for a run of a second or so: three epochs of two steps."""
-    return {"width": 1 / 16, "size": 64, "epochs": 3, "batch": 4, "device": "cpu"}
+    return {"width": 1 / 16, "size": 64, "stages": "3", "epochs": 3, "batch": 4, "device": "cpu"}
 
 
 @pytest.fixture(scope="session")

@@ -162,7 +162,7 @@ def test_what_a_step_asks_of_the_host(data, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(Step, "update", counted)
     monkeypatch.setattr(loop, "READ_SECONDS", 0)
     with Calls() as recording:
-        fusedet.train(data, tmp_path, evaluate=False, **tiny | {"width": None, "epochs": 1, "batch": 2})
+        fusedet.train(data, tmp_path, evaluate=False, **tiny | {"width": None, "stages": None, "epochs": 1, "batch": 2})
 
     def signature(func, args, kwargs, _):
         leaves = pytree.tree_leaves((args, kwargs))

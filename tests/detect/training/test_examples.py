@@ -27,7 +27,7 @@ def test_custom_fusion(data, flags, tmp_path, monkeypatch):
         with pytest.raises(SystemExit, match="0"):
             arguments = ["train", data, "--out", tmp_path, *flags, "--fusion=weighted-sum", "--max-steps=1"]
             run_example("custom_fusion.py", patch, *arguments)
-        assert type(fusedet.load_model(tmp_path).fusions[2]).__name__ == "WeightedSum"
+        assert type(fusedet.load_model(tmp_path).fusions[3]).__name__ == "WeightedSum"
     with pytest.raises(ValueError, match="unknown fusion 'weighted-sum'.*register"):
         fusedet.load_model(tmp_path)
 

@@ -62,7 +62,6 @@ def test_a_killed_run_resumes_to_the_same_bits(finished, data, flags, tmp_path):
 # Before the plan, the first checkpoint, the second weights, and the final mark.
 @pytest.mark.parametrize("write", [1, 3, 8, 17])
 def test_a_full_disk_spoils_nothing(write, finished, data, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "curves_png", lambda history: b"")
     with monkeypatch.context() as patch, pytest.raises(OSError, match=f"No space.*{tmp_path.name}"):
         fill_disk_at_write(patch, write)
         fusedet.train(data, tmp_path, evaluate=False, **tiny)
