@@ -54,11 +54,12 @@ class CMEEDetector(Detector):
         return self.head(self.neck(self.backbone(pixels)))
 
     def losses(self, features: list[Tensor], batch: Batch) -> dict[str, Tensor]:
-        return anchor_loss(features, self.head.anchors, batch, self.config.printed_eq20)
+        kind = "printed" if self.config.printed_eq20 else "aligned" if self.config.aligned_loss else "focal"
+        return anchor_loss(features, self.head.anchors, batch, kind)
 
     def decode(self, pixels: Tensor) -> Sequence[Tensor]:
         """xyxy boxes (B, N, 4), or oriented ones (B, N, 8), and scores (B, N, classes)."""
-        return self.head.decode(self.features(pixels), self.config.calibrate)
+        return self.head.decode(self.features(pixels))
 
     def detections(self, decoded: Sequence[Tensor], pixels: Tensor, size: Size) -> list[Boxes]:
         for_onnx = suppress_oriented_for_onnx if self.config.boxes == "oriented" else suppress_for_onnx

@@ -29,7 +29,7 @@ class ModelConfig:
     short_side: int | None = None  # scale to this short side instead, with `size` as the long side's cap
     letterbox: bool = False  # pad to a square of `size`, not just to the next multiple of 32
     printed_eq20: bool = False  # CMEE-Det's loss weights as in the paper
-    calibrate: bool = False  # undo the focal loss's damping of CMEE-Det's class scores
+    aligned_loss: bool = False  # in place of CMEE-Det's objectness and focal losses, unless `printed_eq20`
     boxes: str = "horizontal"  # or "oriented"
     streams: int = 2  # 1 is early fusion: all channels enter one backbone
     feedback: bool = False  # each stream adds a stage's fused map to its own before it carries on
@@ -81,8 +81,8 @@ class ModelConfig:
             raise ValueError("printed_eq3 changes EFEM, which is switched off")
         if self.printed_eq20 and not self.name.startswith("cmee"):
             raise ValueError(f"printed_eq20 weighs a cmee model's loss, not that of {self.name}")
-        if self.calibrate and not self.name.startswith("cmee"):
-            raise ValueError(f"calibrate undoes a cmee model's focal loss, which {self.name} doesn't have")
+        if self.aligned_loss and not self.name.startswith("cmee"):
+            raise ValueError(f"aligned_loss is a loss for a cmee model's anchors, not for {self.name}")
         if self.letterbox and not self.size:
             raise ValueError("letterbox pads to a square of size, which is not set")
         object.__setattr__(self, "align", DataOptions(**self.camera, boxes=self.boxes).align)  # checks them all

@@ -1,6 +1,7 @@
 """How to train: each paper's schedule, and our default for each detector."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from math import cos, inf, pi
 from typing import Any
 
@@ -9,7 +10,11 @@ from fusedet.training.augment.draw import Augmentation
 
 OPTIMIZERS, DECAYS = ("muon", "adamw", "sgd"), ("cosine", "linear", "constant")
 TURNED_SHARE = 0.25  # of the frames, in the default recipe for oriented boxes
-LATER_DEFAULTS = ("hide_sensor", "rgb_shift", "rotate")  # a resumed run keeps these as it began with them
+# A resumed run keeps these as it began with them.
+LATER_DEFAULTS = (
+    *("hide_sensor", "rgb_shift", "rotate", "scale", "aim"),
+    *("lr", "lr_batch", "momentum", "adam_lr_ratio", "pretrained_lr_ratio"),
+)
 
 
 @dataclass(frozen=True)
@@ -64,23 +69,24 @@ class Recipe:
 
 
 _MOSAIC = Augmentation(mosaic=1.0, scale=(0.6, 1.6), colour=0.4, flip=0.5)
-_CMEE_DEFAULT = Recipe(
-    "muon",
-    lr=0.01,
-    weight_decay=0.1,
-    epochs=60,
-    batch=8,
-    warmup_steps=50,
-    augmentation=replace(_MOSAIC, hide_sensor=0.3, rgb_shift=0.025),
-    pretrained_lr_ratio=0.2,
-    decay="linear",
-    ema=0.9995,
-    clip_norm=10.0,
-)
+_FAULTY_MOSAIC = replace(_MOSAIC, hide_sensor=0.3, rgb_shift=0.025)
+_default = partial(Recipe, "muon", weight_decay=0.1, warmup_steps=50, decay="linear", ema=0.9995, clip_norm=10.0)
 _DEFAULTS = {
-    "cmee": _CMEE_DEFAULT,
-    "trimodal": replace(_CMEE_DEFAULT, lr=0.005, adam_lr_ratio=0.1, epochs=15, batch=4, rois=128),
+    "cmee": _default(
+        lr=0.02,
+        momentum=0.8,
+        adam_lr_ratio=0.1,
+        pretrained_lr_ratio=0.1,
+        epochs=60,
+        batch=8,
+        augmentation=replace(_FAULTY_MOSAIC, scale=(0.75, 1.5), aim=0.9),
+    ),
+    "trimodal": _default(
+        lr=0.005, adam_lr_ratio=0.1, pretrained_lr_ratio=0.2, epochs=15, batch=4, rois=128, augmentation=_FAULTY_MOSAIC
+    ),
 }
+# AdamW moves a layer's outputs in proportion to its width, so a narrow head needs a higher rate.
+_NARROW_ADAM_LR_RATIOS = {"cmee-n": 0.5, "cmee-s": 0.25}
 _PAPERS = {
     # The paper gives SGD, its rate, the epochs and the batch. The rest is customary for its kind of detector.
     "cmee": Recipe(
@@ -112,6 +118,8 @@ def get_recipe(name: str, model: str, boxes: str = "horizontal") -> Recipe:
     if name not in recipes:
         raise ValueError(f"unknown recipe {name!r}; choose from {', '.join(recipes)}, or give a .yaml file")
     recipe = recipes[name]
+    if name == "default":
+        recipe = replace(recipe, adam_lr_ratio=_NARROW_ADAM_LR_RATIOS.get(model, recipe.adam_lr_ratio))
     if name == "default" and boxes == "oriented":
         return replace(recipe, augmentation=replace(recipe.augmentation, rotate=TURNED_SHARE))
     return recipe

@@ -1,12 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torchvision.ops import sigmoid_focal_loss
 
 import fusedet
 from fusedet.nets import fusions
 from fusedet.nets.fusions.cmee import CMEEFusion
-from fusedet.nets.heads.anchors import FOCAL_POWER
 from fusedet.nets.zoo import model_config
 
 FUSIONS = ["cmee", "mage-bite", "mage", "bite", "cmx", "cssa", "gaff", "add", "concat", "cft", "icafusion"]
@@ -89,7 +87,7 @@ def test_the_default_fusion_starts_near_the_sum_and_the_papers_does_not():
     assert (ours(a, b) - (a + b)).std().item() == pytest.approx(0.1, abs=0.005)
     assert (papers(a, b) - (a + b)).std() > 0.5
     config = model_config("cmee-paper", classes=("a",))
-    assert (config.feedback, config.calibrate, config.kv_stride) == (False, False, 1)
+    assert (config.feedback, config.aligned_loss, config.kv_stride) == (False, False, 1)
 
 
 @pytest.mark.parametrize(("options", "share"), [({}, 1), ({"feedback": False}, 0), ({"fusion": "add"}, 0)])
@@ -99,17 +97,6 @@ def test_the_streams_carry_on_from_the_fused_map(options, share):
     encoder.streams[1].stages[1].register_forward_pre_hook(lambda _, maps: seen.update(next=maps[0]))
     encoder(torch.randn(2, 4, 64, 64))
     torch.testing.assert_close(seen["next"], seen["own"] + share * seen["fused"])
-
-
-@pytest.mark.parametrize("chance", [0.02, 0.3, 0.9])
-def test_calibration_recovers_the_chance_that_the_focal_loss_damps(chance):
-    logits = torch.linspace(-4, 4, 801)
-    losses = [sigmoid_focal_loss(logits, torch.full_like(logits, target), -1, FOCAL_POWER) for target in (0, 1)]
-    level = torch.full((1, 1, 1, 3, 6), 30.0)
-    level[..., 5] = logits[torch.lerp(*losses, chance).argmin()]
-    head = small("cmee-n", width=1 / 64).head
-    damped, calibrated = (head.decode([level], calibrate)[1].mean().item() for calibrate in (False, True))
-    assert abs(calibrated - chance) < min(0.03, abs(damped - chance) / 3)
 
 
 def test_a_frozen_mix_is_not_a_parameter():

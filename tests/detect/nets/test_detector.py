@@ -112,7 +112,7 @@ def test_the_loss_keeps_its_value_whatever_the_padding(batch):
     levels = [torch.randn(2, 64 // s, 96 // s, 3, 7, generator=generator) for s in STRIDES]
     tight = Batch.of(torch.empty(2, 4, 64, 96), batch[1], [(64, 96)] * 2)
     for padded in (tight, tight.with_slots(64)):
-        terms = anchor_loss(levels, anchors_for(3), padded)
+        terms = anchor_loss(levels, anchors_for(3), padded, "focal")
         assert [term.item() for term in terms.values()] == pytest.approx([4.506114, 34.46162, 1.709916], rel=1e-5)
 
 
@@ -127,7 +127,8 @@ def test_batched_nms_is_each_images_own_over_all_candidates(threshold, limit):
         assert torch.equal(found["boxes"], own[anchors[kept]]) and torch.equal(found["labels"], labels[kept])
 
 
-def test_outputs_that_minimise_the_loss_decode_to_the_targets():
+@pytest.mark.parametrize("kind", ["aligned", "focal"])
+def test_outputs_that_minimise_the_loss_decode_to_the_targets(kind):
     head = AnchorHead([8, 8, 8], num_classes=2)
     levels = [level.detach().requires_grad_() for level in head([torch.zeros(2, 8, 64 // s, 96 // s) for s in STRIDES])]
     targets = [
@@ -139,7 +140,7 @@ def test_outputs_that_minimise_the_loss_decode_to_the_targets():
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)
     for _ in range(200):
         optimizer.zero_grad()
-        sum(anchor_loss(levels, head.anchors, batch).values()).backward()
+        sum(anchor_loss(levels, head.anchors, batch, kind).values()).backward()
         optimizer.step()
         schedule.step()
     for found, target in zip(suppress(*head.decode(levels), (64, 96), 0.5, 0.5, 300), targets):

@@ -45,13 +45,13 @@ def test_other_files_are_refused_by_name(tmp_path, content, message):
 
 def tiny(**options):
     """As format 1 could hold it."""
-    options = {"sum_path": False, "feedback": False, "calibrate": False} | options
+    options = {"sum_path": False, "feedback": False, "aligned_loss": False} | options
     return fusedet.create_model("cmee-n", 2, size=64, width=1 / 16, **options).eval()
 
 
 def save_as_format_1(model, path, **options):
     later = ("bgr", "thermal_range", "palette", "printed_eq19", "printed_eq20", "letterbox")
-    later += ("sum_path", "feedback", "calibrate")
+    later += ("sum_path", "feedback", "aligned_loss")
     config = {key: value for key, value in asdict(model.config).items() if key not in later} | options
     header = {"kind": "weights", "format_version": 1, "config": config}
     safetensors.torch.save_file(model.state_dict(), path, {"fusedet": json.dumps(header)})

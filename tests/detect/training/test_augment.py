@@ -108,6 +108,13 @@ def test_sensors_fail_one_at_a_time_and_change_no_other_draw():
     np.testing.assert_equal(plain[:4], tiles[:4])
 
 
+@pytest.mark.parametrize(("aim", "least", "most"), [(0.0, 0, 0.2), (0.5, 0.45, 0.65), (1.0, 1, 1)])
+def test_aimed_crops_hold_an_object(aim, least, most):
+    objects = [np.array([[0.1, 0.1, 0.11, 0.11, 0]])] * 200
+    tiles = tiles_for([(640, 640)] * 200, (64, 64), Augmentation(scale=(1, 1), aim=aim), objects=objects)
+    assert least <= (place_boxes(objects, tiles)[1][:, 0] == 0).mean() <= most
+
+
 def test_a_mosaic_shows_every_frame_of_the_step_equally_often():
     frames = tiles_for([(32, 32)] * 7, (32, 32), Augmentation(1.0, (1.0, 1.0))).frames
     assert np.bincount(frames.ravel()).tolist() == [4] * 7 and all(len(set(row)) == 4 for row in frames)

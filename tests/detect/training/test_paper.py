@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import fusedet
 from fusedet.export.graph import DetectorGraph
-from fusedet.nets.heads.anchor_loss import GAIN, WEIGHTS
+from fusedet.nets.heads.anchor_loss import WEIGHTS
 from fusedet.nets.zoo import AS_PRINTED
 from fusedet.training.folder import RunFolder
 from fusedops import use_backend
@@ -38,7 +38,7 @@ def test_eq_19(backend):
 def test_eq_20():
     batch = torch.rand(1, 4, 64, 96), [{"boxes": torch.tensor([[4.0, 6, 24, 50]]), "labels": torch.tensor([1])}]
     printed, ours = paper()(*batch), paper(printed_eq20=False)(*batch)
-    weights = {name: (printed[name] / ours[name]).item() * GAIN * WEIGHTS[name] for name in printed}
+    weights = {name: (printed[name] / ours[name]).item() * WEIGHTS["focal"][name] for name in printed}
     assert weights == pytest.approx({"box": 0.05, "objectness": 1, "class": 1}, rel=1e-5)
 
 

@@ -48,7 +48,7 @@ def test_every_field_is_a_keyword_a_flag_and_a_line_of_a_file(tmp_path):
     own |= {"momentum": 0.8, "accumulate": 3, "max_steps": 7, "lr_batch": 12, "adam_lr_ratio": 0.5, "decay": "constant"}
     own |= {"pretrained_lr_ratio": 0.3, "ema": 0.0, "clip_norm": None, "rois": 9, "freeze": ("neck",), "patience": 4}
     drawn = {"mosaic": 0.5, "scale": (1.0, 2.0), "colour": 0.1, "flip": 0.0, "vertical_flip": 0.2, "calm_share": 0.3}
-    drawn |= {"rotate": 1.0, "max_angle": 10.0, "hide_sensor": 0.0, "rgb_shift": 0.1}
+    drawn |= {"rotate": 1.0, "max_angle": 10.0, "hide_sensor": 0.0, "rgb_shift": 0.1, "aim": 0.2}
     assert {*own, *drawn, "augmentation"} == set(RECIPE_OPTIONS)
     assert {*own, *drawn} < set(inspect.signature(command).parameters)
     (tmp_path / "flat.yaml").write_text(json.dumps(own | drawn))

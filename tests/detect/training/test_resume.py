@@ -179,7 +179,10 @@ def test_a_stored_run_of_each_format_version_loads_and_resumes(version, tmp_path
         fusedet.train(tmp_path / "data", tmp_path / "run", resume=True, hide_sensor=0.25, **options)
     assert fusedet.train(tmp_path / "data", tmp_path / "run", resume=True, **options)["step"] == 2
     assert fusedet.load_model(tmp_path / "run").config == model.config
-    drawn = json.loads((tmp_path / "run/run.json").read_text())["plan"]["augmentation"]
+    plan = json.loads((tmp_path / "run/run.json").read_text())["plan"]
+    drawn = plan["augmentation"]
+    rates = [plan[name] for name in ("lr", "momentum", "adam_lr_ratio", "pretrained_lr_ratio")]
+    assert (rates, drawn["scale"], drawn["aim"]) == ([0.01, 0.9, 0.2, 0.2], [0.6, 1.6], 0.5)
     assert drawn["hide_sensor"] == drawn["rgb_shift"] == 0
     assert (tmp_path / "run/log.csv").read_text().splitlines()[1].startswith("1,1,")
 

@@ -1,4 +1,4 @@
-"""CMEE-Det's loss: BCE on objectness, focal loss on the class and 0.05 · CIoU, and a term for an oriented box's angle.
+"""CMEE-Det's loss: CIoU on the box, a term for an oriented box's angle, and the paper's or our terms for the scores.
 
 Every (image, box slot, level, anchor, corner) is computed, and a mask picks the matches. So the shapes are fixed, and
 nothing is read from the device or copied to it: even the constants are made there.
@@ -11,18 +11,21 @@ from torchvision.ops import sigmoid_focal_loss
 
 from fusedet.batch import Batch
 from fusedet.boxes import centres, ciou_loss, has_area, is_oriented, sides
-from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, FOCAL_POWER, STRIDES, decode_boxes
+from fusedet.nets.heads import aligned
+from fusedet.nets.heads.anchors import ANCHORS_PER_CELL, STRIDES, decode_boxes
 from fusedet.nets.heads.oriented import TURN_OUTPUTS, Rectangles, oriented_losses
 
-# Each term is a sum divided by the number of matches. GAIN gives SGD at the paper's 0.01 steps of a useful size.
-WEIGHTS = {"box": 0.05, "objectness": 0.015, "class": 0.03, "angle": 0.01}
-GAIN = 100.0
-EQ20_WEIGHTS = {"box": 0.05, "objectness": 1.0, "class": 1.0, "angle": 0.01}  # the paper's, which take no gain
+# Each term is a sum divided by the number of matches.
+WEIGHTS = {
+    "aligned": {"box": 5.0, "score": 2.5, "angle": 1.0},
+    "focal": {"box": 5.0, "objectness": 1.5, "class": 3.0, "angle": 1.0},
+    "printed": {"box": 0.05, "objectness": 1.0, "class": 1.0, "angle": 0.01},  # Eq. 20
+}
 MAX_MISFIT = 3.0  # a box matches the anchors whose width and height are both within this factor of its own
 
 
-def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch, printed_eq20: bool = False) -> dict[str, Tensor]:
-    """`levels` and `anchors` are those of `AnchorHead`."""
+def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch, kind: str = "aligned") -> dict[str, Tensor]:
+    """`levels` and `anchors` are those of `AnchorHead`, and `kind` is one of `WEIGHTS`."""
     outputs = torch.cat([level.flatten(1, 3) for level in levels], dim=1)
     anchors, device = anchors.float(), outputs.device
     strides = torch.stack([torch.full((1, 1, 1), stride, device=device) for stride in STRIDES[: len(levels)]])
@@ -43,19 +46,28 @@ def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch, printed_eq2
         misfit, angle = oriented_losses(found, turns, rectangles)
     else:
         misfit = ciou_loss(found, boxes)
-    # Objectness learns how well its box fits, so that NMS keeps the best of neighbouring anchors.
-    fit = ((1 - misfit.detach()) * mask).flatten(1)
-    quality = torch.zeros_like(outputs[..., 4]).scatter_reduce_(1, places, fit, "amax")
     one_hot = (batch.labels[:, :, None, None, None, None] == torch.arange(logits.shape[-1], device=device)).float()
-    terms = {
-        "box": (misfit * mask).sum(),
-        "objectness": F.binary_cross_entropy_with_logits(outputs[..., 4], quality, reduction="sum"),
-        "class": (sigmoid_focal_loss(logits, one_hot.expand_as(logits), -1, FOCAL_POWER).sum(-1) * mask).sum(),
-    } | ({"angle": (angle * mask).sum()} if oriented else {})
-    weights, gain = (EQ20_WEIGHTS, 1.0) if printed_eq20 else (WEIGHTS, GAIN)
+    if kind == "aligned":
+        mask = aligned.uncontested(mask, misfit.detach(), places, outputs.shape[1])
+    fit = (1 - misfit.detach()).clamp(min=0) * mask
     # The floor keeps a batch of background frames from weighing more than one with objects.
-    scale = gain / mask.sum().clamp(min=8 * len(outputs))
-    return {name: term * weights[name] * scale for name, term in terms.items()}
+    matches = mask.sum().clamp(min=8 * len(outputs))
+    if kind == "aligned":
+        joint = aligned.score_logits(outputs, logits.shape[-1])
+        own = (aligned.score_logits(matched.detach(), logits.shape[-1]) * one_hot).sum(-1)
+        share = aligned.shares(mask, fit, own)
+        weight = share * matches / share.sum().clamp(min=1)
+        scores = {"score": aligned.score_loss(joint, share, fit, one_hot, places)}
+    else:
+        # Objectness learns how well its box fits, so that NMS keeps the best of neighbouring anchors.
+        quality = torch.zeros_like(outputs[..., 4]).scatter_reduce_(1, places, fit.flatten(1), "amax")
+        weight = mask
+        scores = {
+            "objectness": F.binary_cross_entropy_with_logits(outputs[..., 4], quality, reduction="sum"),
+            "class": (sigmoid_focal_loss(logits, one_hot.expand_as(logits), alpha=-1).sum(-1) * mask).sum(),
+        }
+    terms = {"box": (misfit * weight).sum()} | scores | ({"angle": (angle * weight).sum()} if oriented else {})
+    return {name: term * WEIGHTS[kind][name] / matches for name, term in terms.items()}
 
 
 def fitting_anchors(boxes: Tensor, anchors: Tensor) -> Tensor:

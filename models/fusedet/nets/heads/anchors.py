@@ -11,7 +11,6 @@ STRIDES = (8, 16, 32, 4)  # the optional level comes last, so that the others' w
 _SIDES = (20, 56, 160, 8)
 _ORIENTED_SIDES = (12, 36, 108, 6)  # such sets are seen from the air, where objects are small
 ANCHORS_PER_CELL = 3
-FOCAL_POWER = 2.0
 MAX_LOG_SCALE = 3.0  # a box is within e^3 of its anchor's size, which also keeps it finite in float16
 
 
@@ -51,20 +50,15 @@ class AnchorHead(nn.Module):
             return levels
         return [torch.cat([level, _by_anchor(turn(x))], dim=-1) for level, turn, x in zip(levels, self.turns, maps)]
 
-    def decode(self, levels: list[Tensor], calibrate: bool = False) -> tuple[Tensor, Tensor]:
-        """Every anchor's box (B, N, 4 or 8) and class scores (B, N, classes).
-
-        The focal loss settles on about the 1 + `FOCAL_POWER`th root of a class's odds, so a wrong class on a clear
-        object outranks the right one on a faint object. `calibrate` takes that power again.
-        """
-        sharpness = 1 + FOCAL_POWER * calibrate
+    def decode(self, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Every anchor's box (B, N, 4 or 8) and class scores (B, N, classes)."""
         boxes, scores, end = [], [], 5 + self.num_classes
         for level, anchors, stride in zip(levels, self.anchors, STRIDES):
             rows, columns = (torch.arange(length, device=level.device) for length in level.shape[1:3])
             cells = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1)[:, :, None]
             upright = decode_boxes(level[..., :4], cells, anchors, stride)
             boxes.append((turned(upright, level[..., end:]) if self.turns else upright).flatten(1, 3))
-            scores.append((level[..., 4:5].sigmoid() * (level[..., 5:end] * sharpness).sigmoid()).flatten(1, 3))
+            scores.append((level[..., 4:5].sigmoid() * level[..., 5:end].sigmoid()).flatten(1, 3))
         return torch.cat(boxes, dim=1), torch.cat(scores, dim=1)
 
 

@@ -12,7 +12,6 @@ from fusedet.boxes import Size, centres, cropped, mapped
 
 TILES = 4
 MIN_VISIBLE = 0.25  # a box that a crop cuts to less of its area than this is dropped
-AIM_AT_OBJECT = 0.5  # the share of crops that are made to hold an object
 SHIFTED = 0.5  # the share of samples whose RGB is moved; the others teach the model to use registered frames
 
 
@@ -28,6 +27,7 @@ class Augmentation:
     max_angle: float = 180.0  # in degrees, either way
     hide_sensor: float = 0.0  # the chance that one of a sample's sensors is black, if it has several
     rgb_shift: float = 0.0  # how far RGB may move against the other sensors and the boxes, as a share of the long side
+    aim: float = 0.5  # the chance that a crop is made to hold an object
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -83,7 +83,7 @@ def draw_tiles(
     length = np.array(sizes, float)[frames][..., ::-1]
     if how.scale:
         length = length * np.exp(random.uniform(np.log(how.scale[0]), np.log(how.scale[1]), (count, TILES, 1)))
-        room, shift = end - start, _shifts(objects, frames, length, end - start, random)
+        room, shift = end - start, _shifts(objects, frames, length, end - start, how.aim, random)
     else:
         room, shift = length, np.zeros_like(length)
 
@@ -124,13 +124,18 @@ def _turned(matrices: np.ndarray, angles: np.ndarray, pivots: np.ndarray) -> np.
 
 
 def _shifts(
-    objects: Sequence[np.ndarray], frames: np.ndarray, length: np.ndarray, room: np.ndarray, random: np.random.Generator
+    objects: Sequence[np.ndarray],
+    frames: np.ndarray,
+    length: np.ndarray,
+    room: np.ndarray,
+    aim: float,
+    random: np.random.Generator,
 ) -> np.ndarray:
     """Where each zoomed frame starts in its tile: anywhere that shows the most of it, or so as to show an object."""
     counts = np.array([len(rows) for rows in objects])
     middles = centres(np.concatenate([*objects, np.zeros((1, objects[0].shape[1]))])[:, :-1])
     chosen = (counts.cumsum() - counts)[frames] + (random.random(frames.shape) * counts[frames]).astype(int)
-    aimed = ((random.random(frames.shape) < AIM_AT_OBJECT) & (counts[frames] > 0))[..., None] & (length > room)
+    aimed = ((random.random(frames.shape) < aim) & (counts[frames] > 0))[..., None] & (length > room)
     slack = room - length
     on_object = room * random.uniform(0.15, 0.85, room.shape) - middles[chosen] * length
     return np.where(aimed, on_object.clip(slack, 0), slack * random.random(room.shape))
