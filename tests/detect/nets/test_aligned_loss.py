@@ -41,11 +41,21 @@ def test_the_loss_is_finite_and_ignores_empty_slots(boxes, scale):
     assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(sum(roomy.values()), levels))
 
 
-def test_an_anchor_between_two_boxes_goes_to_the_one_it_fits_better():
-    places = torch.tensor([[0, 1, 1, 2, 1, 0]])
-    mask = torch.tensor([[[True, True], [True, True], [False, False]]])
-    misfit = torch.tensor([[[0.5, 0.4], [0.3, 1.2], [0.0, 0.0]]])
-    assert aligned.uncontested(mask, misfit, places, 3).tolist() == [[[True, False], [True, True], [False, False]]]
+def test_an_anchor_goes_to_the_box_that_it_fits_best_but_no_box_is_left_without():
+    places = torch.tensor([[0, 1, 1, 2, 0, 2, 1, 0]])
+    misfit = torch.tensor([0.5, 0.4, 0.3, 1.2, 0.6, 1.3, 0.0, 0.0]).view(1, 4, 1, 1, 2)
+    kept = aligned.uncontested(misfit > 0, misfit, places, 3)
+    assert kept.view(4, 2).tolist() == [[True, False], [True, True], [True, False], [False, False]]
+
+
+def test_a_lone_box_weighs_less_among_more_empty_frames():
+    [box], empty = batch_of([10.0, 10, 30, 40]).boxes[:, :1], {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)}
+    terms = []
+    for frames in (4, 8):
+        targets = [{"boxes": box, "labels": torch.tensor([0])}] + [empty] * (frames - 1)
+        batch = Batch.of(torch.zeros(frames, 4, *SIZE), targets, [SIZE] * frames)
+        terms.append(anchor_loss([x.expand(frames, -1, -1, -1, -1) for x in outputs()], anchors_for(3), batch)["box"])
+    torch.testing.assert_close(terms[0], 2 * terms[1])
 
 
 def test_a_boxs_best_match_should_score_its_fit_and_the_others_less():

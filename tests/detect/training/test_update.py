@@ -27,8 +27,8 @@ class MuonOneByOne(torch.optim.Optimizer):
     def step(self):
         [group] = self.param_groups
         for weight in group["params"]:
-            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight)).lerp_(weight.grad, 0.1)
-            matrix = weight.grad.lerp(velocity, 0.9).flatten(1)
+            velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight)).lerp_(weight.grad, 0.2)
+            matrix = weight.grad.lerp(velocity, 0.8).flatten(1)
             update = newton_schulz.orthogonalise(matrix[None])[0] * max(1, len(matrix) / matrix.shape[1]) ** 0.5
             weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.view(weight.shape), alpha=group["lr"])
 
@@ -43,9 +43,9 @@ def test_the_flat_update_is_that_of_each_weight_alone(name):
         if name == "paper":
             rules.append(torch.optim.SGD([weight], 0.01, momentum=0.9, weight_decay=decay))
         elif weight.ndim > 1 and min(weight.shape[:2]) >= 8 and not key.startswith("head."):
-            rules.append(MuonOneByOne([weight], {"lr": 0.01, "weight_decay": decay}))
+            rules.append(MuonOneByOne([weight], {"lr": 0.02, "weight_decay": decay}))
         else:
-            rules.append(torch.optim.AdamW([weight], 0.002, (0.9, 0.99), weight_decay=decay))
+            rules.append(torch.optim.AdamW([weight], 0.01, (0.8, 0.99), weight_decay=decay))
     for factor in (0.3, 1.0, 0.6):
         grads = gradients_of(step)
         for key, weight in twin.named_parameters():

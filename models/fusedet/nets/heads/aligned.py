@@ -20,10 +20,14 @@ def score_logits(outputs: Tensor, classes: int) -> Tensor:
 
 
 def uncontested(mask: Tensor, misfit: Tensor, places: Tensor, anchors: int) -> Tensor:
-    """Leave each anchor to the box that it fits best, or it would learn the mean of two neighbours."""
-    bids = misfit.masked_fill(~mask, torch.inf).flatten(1)
-    best = bids.new_full((len(bids), anchors), torch.inf).scatter_reduce_(1, places, bids, "amin")
-    return mask & (bids <= best.gather(1, places)).view_as(mask)
+    """Leave each anchor to the box that it fits best, or it would learn the mean of two neighbours.
+
+    A box that wins none keeps its best, or it would be learnt as background.
+    """
+    bids = misfit.masked_fill(~mask, torch.inf)
+    best = bids.new_full((len(bids), anchors), torch.inf).scatter_reduce_(1, places, bids.flatten(1), "amin")
+    won = mask & (bids <= best.gather(1, places).view_as(mask))
+    return torch.where(won.any(_OF_ONE_BOX, keepdim=True), won, mask & (bids <= bids.amin(_OF_ONE_BOX, keepdim=True)))
 
 
 def shares(mask: Tensor, fit: Tensor, logits: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def anchor_loss(levels: list[Tensor], anchors: Tensor, batch: Batch, kind: str =
         joint = aligned.score_logits(outputs, logits.shape[-1])
         own = (aligned.score_logits(matched.detach(), logits.shape[-1]) * one_hot).sum(-1)
         share = aligned.shares(mask, fit, own)
-        weight = share * matches / share.sum().clamp(min=1)
+        weight = share * mask.sum() / share.sum().clamp(min=1)
         scores = {"score": aligned.score_loss(joint, share, fit, one_hot, places)}
     else:
         # Objectness learns how well its box fits, so that NMS keeps the best of neighbouring anchors.
