@@ -32,7 +32,7 @@ def make_run(tmp_path_factory, pairs):
         with torch.no_grad():
             if name.startswith("cmee"):
                 for predictor in model.head.predictors:
-                    predictor.weight.normal_(std=0.1)
+                    predictor.weight.normal_(std=0.03)
                     predictor.bias.zero_()
                 model.features(model.normalise(torch.rand(4, len(model.config.channels), 96, 128)))
                 if "event" not in model.modalities:

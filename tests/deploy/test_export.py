@@ -98,7 +98,7 @@ def test_oriented_boxes(fusedet, make_run, pairs, tmp_path):
     for predictor, turn in zip(model.head.predictors, model.head.turns):
         predictor.weight.data.view(3, 7, -1)[:, 2:4] = 0  # boxes of the anchors' sizes, at any angle
         torch.nn.init.normal_(turn.weight.data.view(3, 3, -1)[:, 1:], std=0.5)
-    model.score_threshold, model.nms_iou, model.max_detections = 0.3, 0.05, 30
+    model.score_threshold, model.nms_iou, model.max_detections = 0.25, 0.05, 30
     images = torch.stack([open_dataset(pairs, "val")[index][0] for index in (0, 1)])
     export_onnx(model, tmp_path / "model.onnx", (90, 60), batch=2)
     session, metadata = open_session(tmp_path / "model.onnx")
