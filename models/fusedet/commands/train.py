@@ -39,6 +39,7 @@ def command(
     streams: Annotated[int | None, _model(help="2; 1 for early fusion; 3 for a stream a sensor.")] = None,
     feedback: Annotated[bool | None, _model(help="Add each fused map to the streams.")] = None,
     width: Annotated[float | None, _model(help="A cmee model's width multiple; cmee-n's is 0.25.")] = None,
+    double_3x3: Annotated[bool | None, _model(help="Two 3x3s in a bottleneck; else a 1x1 and a 3x3.")] = None,
     heads: Annotated[int | None, _model(help="The fusions' attention heads.")] = None,
     kv_stride: Annotated[int | None, _model(help="Pool the fusions' keys and values, for large frames.")] = None,
     backbone: Annotated[str | None, _model(help="A timm model, such as cs3darknet_focus_m or pvt_v2_b1.")] = None,

@@ -35,8 +35,9 @@ class CMEEDetector(Detector):
         if config.backbone:
             self.backbone = Encoder(config, partial(TimmStream, config.backbone, stages, pretrained), stages)
         else:
-            self.backbone = Encoder(config, partial(stream, width=width, depth=depth), stages)
-        self.neck = neck(self.backbone.widths, width, depth)
+            own = partial(stream, width=width, depth=depth, double_3x3=config.double_3x3)
+            self.backbone = Encoder(config, own, stages)
+        self.neck = neck(self.backbone.widths, width, depth, config.double_3x3)
         self.head = AnchorHead(self.neck.widths, len(config.classes), config.boxes == "oriented")
 
     @property

@@ -35,6 +35,7 @@ class ModelConfig:
     feedback: bool = False  # each stream adds a stage's fused map to its own before it carries on
     backbone: str | None = None  # a timm model, in place of the family's own
     width: float | None = None  # CMEE-Det's width multiple, in place of the named size's
+    double_3x3: bool = False  # CMEE-Det's bottlenecks have two 3x3s up to stride 16, and the neck's are residual
     heads: int | None = None
     kv_stride: int = 1
     mean: tuple[float, ...] = (0.5,) * 5  # for R, G, B, thermal and event in [0, 1]
@@ -83,6 +84,8 @@ class ModelConfig:
             raise ValueError(f"printed_eq20 weighs a cmee model's loss, not that of {self.name}")
         if self.aligned_loss and not self.name.startswith("cmee"):
             raise ValueError(f"aligned_loss is a loss for a cmee model's anchors, not for {self.name}")
+        if self.double_3x3 and not self.name.startswith("cmee"):
+            raise ValueError(f"double_3x3 changes a cmee model's bottlenecks, and {self.name} has none")
         if self.letterbox and not self.size:
             raise ValueError("letterbox pads to a square of size, which is not set")
         object.__setattr__(self, "align", DataOptions(**self.camera, boxes=self.boxes).align)  # checks them all

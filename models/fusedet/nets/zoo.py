@@ -32,7 +32,8 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
 AS_PRINTED = ("printed_eq19", "printed_eq20", "letterbox")  # format 1 had none of these
 _PAPER_CMEE = {"dense_edge": True, "heads": 8, "msffm_shortcut": False, **dict.fromkeys(AS_PRINTED, True)}
 OUR_CMEE = {"sum_path": True, "feedback": True, "kv_stride": 4}  # for the `cmee` fusion of cmee-n to cmee-l
-LATER_DEFAULTS = (*AS_PRINTED, *OUR_CMEE, "aligned_loss")  # stored weights and unfinished runs keep their own
+_OUR_DETECTOR = {"aligned_loss": True, "double_3x3": True}  # for cmee-n to cmee-l, with any fusion
+LATER_DEFAULTS = (*AS_PRINTED, *OUR_CMEE, *_OUR_DETECTOR)  # stored weights and unfinished runs keep their own
 
 
 def list_models() -> list[str]:
@@ -61,7 +62,7 @@ def _defaults_of(name: str, fusion: str) -> dict[str, Any]:
         return _PAPER_CMEE
     if family_of(name) != "cmee":
         return {}
-    return {"aligned_loss": True} | (OUR_CMEE if fusion == "cmee" else {})
+    return _OUR_DETECTOR | (OUR_CMEE if fusion == "cmee" else {})
 
 
 def model_config(name: str, **options: Any) -> ModelConfig:

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fusedet
-from fusedet.nets import fusions
+from fusedet.nets.backbones.darknet import CSPBlock
 from fusedet.nets.fusions.cmee import CMEEFusion
 from fusedet.nets.zoo import model_config
 
@@ -99,6 +99,29 @@ def test_the_streams_carry_on_from_the_fused_map(options, share):
     torch.testing.assert_close(seen["next"], seen["own"] + share * seen["fused"])
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "stream", "neck", "residual"),
+    [
+        ("cmee-n", {}, [[3], [3, 3], [3, 3], [1]], [[3], [3], [3], [1]], True),
+        ("cmee-n", {"stages": "1,2,3,4"}, [[3], [3, 3], [3, 3], [1]], [[3], [3], [3], [1], [3]], True),
+        ("cmee-n", {"double_3x3": False}, [[1], [1, 1], [1, 1, 1], [1]], [[1]] * 4, False),
+        ("cmee-paper", {}, [[1] * count for count in (3, 6, 9, 3)], [[1] * 3] * 4, False),
+    ],
+)
+def test_the_first_kernel_of_each_bottleneck(name, options, stream, neck, residual):
+    with torch.device("meta"):
+        model = fusedet.create_model(name, 1, **options)
+    for part, kernels, residuals in ((model.backbone.streams[0], stream, True), (model.neck, neck, residual)):
+        blocks = [module for module in part.modules() if isinstance(module, CSPBlock)]
+        assert [[first[0].kernel_size[0] for first, _ in block.chain] for block in blocks] == kernels
+        assert {block.residual for block in blocks} == {residuals}
+
+
+def test_only_cmee_has_bottlenecks_to_change():
+    with pytest.raises(ValueError, match="double_3x3 .* trimodal-b0 has none"):
+        model_config("trimodal-b0", classes=("a",), double_3x3=True)
+
+
 def test_a_frozen_mix_is_not_a_parameter():
     def mixes(model):
         return [name for name, _ in model.named_parameters() if ".mix." in name]
@@ -123,9 +146,7 @@ def test_printed_eq3_is_the_papers_formula():
     torch.testing.assert_close(fusion(a, b), expected)
 
 
-def test_a_registered_fusion_is_used_and_its_shape_checked(batch, monkeypatch):
-    monkeypatch.setattr(fusions, "_FUSIONS", dict(fusions._FUSIONS))
-
+def test_a_registered_fusion_is_used_and_its_shape_checked(batch):
     @fusedet.register_fusion("too-wide")
     class TooWide(torch.nn.Identity):
         def forward(self, a, b):
@@ -139,7 +160,6 @@ def test_a_registered_fusion_is_used_and_its_shape_checked(batch, monkeypatch):
 
 
 def test_an_installed_package_can_offer_a_fusion(tmp_path, monkeypatch):
-    monkeypatch.setattr(fusions, "_FUSIONS", dict(fusions._FUSIONS))
     (tmp_path / "plugin-1.dist-info").mkdir()
     (tmp_path / "plugin-1.dist-info/METADATA").write_text("Name: plugin\nVersion: 1\n")
     (tmp_path / "plugin-1.dist-info/entry_points.txt").write_text("[fusedet.fusions]\nmine = fusedops.nn:GAFF\n")

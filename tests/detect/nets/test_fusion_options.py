@@ -31,9 +31,7 @@ def test_the_papers_model_takes_other_fusions(fusion, heads):
     assert (config.heads, config.dense_edge) == (heads, False)
 
 
-def test_a_users_fusion_replaces_a_baseline_of_its_name(monkeypatch):
-    for table in ("_FUSIONS", "_OPTIONS", "BUILT_IN"):
-        monkeypatch.setattr(fusions, table, getattr(fusions, table).copy())
+def test_a_users_fusion_replaces_a_baseline_of_its_name():
     fusedet.register_fusion("concat", BiTE)
     model = fusedet.create_model("cmee-n", 1, width=1 / 16, fusion="concat")
     assert {type(fusion) for fusion in model.fusions.values()} == {BiTE} and "concat" not in fusions.BUILT_IN

@@ -45,13 +45,13 @@ def test_other_files_are_refused_by_name(tmp_path, content, message):
 
 def tiny(**options):
     """As format 1 could hold it."""
-    options = {"sum_path": False, "feedback": False, "aligned_loss": False} | options
+    options = {"sum_path": False, "feedback": False, "aligned_loss": False, "double_3x3": False} | options
     return fusedet.create_model("cmee-n", 2, size=64, width=1 / 16, **options).eval()
 
 
 def save_as_format_1(model, path, **options):
     later = ("bgr", "thermal_range", "palette", "printed_eq19", "printed_eq20", "letterbox")
-    later += ("sum_path", "feedback", "aligned_loss")
+    later += ("sum_path", "feedback", "aligned_loss", "double_3x3")
     config = {key: value for key, value in asdict(model.config).items() if key not in later} | options
     header = {"kind": "weights", "format_version": 1, "config": config}
     safetensors.torch.save_file(model.state_dict(), path, {"fusedet": json.dumps(header)})
@@ -111,7 +111,9 @@ def test_the_fusion_of_format_1_keeps_its_meaning_and_its_bare_weights_fit_no_ot
     save_as_format_1(model, tmp_path / "weights.safetensors")
     assert fusedet.load_model(tmp_path).config == model.config
     with pytest.raises(RuntimeError, match="Missing.*sum_path"):
-        fusedet.create_model("cmee-n", 2, width=1 / 16).load_state_dict(model.state_dict())
+        fusedet.create_model("cmee-n", 2, width=1 / 16, double_3x3=False).load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        tiny(double_3x3=True).load_state_dict(model.state_dict())
 
 
 def test_the_papers_model_of_format_1_keeps_its_meaning(tmp_path):

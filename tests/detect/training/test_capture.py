@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 from torch.utils import _pytree as pytree
 
 import fusedet
-from fusedet.nets import fusions
 from fusedet.training import capture, graphs, loop
 from fusedet.training.rehearsal import Rehearsal
 from fusedet.training.step import Step
@@ -26,7 +25,6 @@ def both_ways(data, tiny, tmp_path, monkeypatch, capsys):
     """Trains eagerly and by default, requires the same result, and returns what the second run said."""
     if not ON_GPU:
         monkeypatch.setattr(graphs, "graphs_for", lambda device: RecordedGraphs)
-    monkeypatch.setattr(fusions, "_FUSIONS", dict(fusions._FUSIONS))
 
     def train(data=data, compare=True, **options):
         options = tiny | {"epochs": 2, "evaluate": False, "device": DEVICE.type, "amp": "off", "stages": "4"} | options

@@ -1,6 +1,7 @@
 """CSPDarknet and the PAN neck."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -29,15 +30,18 @@ def scaled_depth(blocks: int, depth: float) -> int:
 
 
 class CSPBlock(nn.Module):
-    """Half of the width goes through a chain of bottlenecks and half goes round it (the C3 block)."""
+    """Half of the width goes through a chain of bottlenecks and half goes round it (the C3 block).
 
-    def __init__(self, inputs: int, outputs: int, blocks: int, residual: bool = True) -> None:
+    A bottleneck is a convolution of `kernel`, and then a 3x3.
+    """
+
+    def __init__(self, inputs: int, outputs: int, blocks: int, residual: bool = True, kernel: int = 1) -> None:
         super().__init__()
         half = outputs // 2
         self.residual = residual
         self.enter = conv(inputs, half)
         self.bypass = conv(inputs, half)
-        self.chain = nn.ModuleList(nn.Sequential(conv(half, half), conv(half, half, 3)) for _ in range(blocks))
+        self.chain = nn.ModuleList(nn.Sequential(conv(half, half, kernel), conv(half, half, 3)) for _ in range(blocks))
         self.merge = conv(outputs, outputs)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,12 +67,14 @@ class PyramidPooling(nn.Module):
         return self.merge(torch.cat(pyramid, dim=1))
 
 
-def darknet_stream(channels: int, width: float, depth: float) -> Stream:
+def darknet_stream(channels: int, width: float, depth: float, double_3x3: bool) -> Stream:
     """A stream that pauses at strides 8, 16 and 32."""
     widths = stage_widths(width)
+    # A second 3x3 would be costliest in weights at stride 32, where a cell already sees far.
+    depths, kernels = ((3, 6, 6, 3), (3, 3, 3, 1)) if double_3x3 else ((3, 6, 9, 3), (1, 1, 1, 1))
     down = [
-        [conv(inputs, outputs, 3, 2), CSPBlock(outputs, outputs, scaled_depth(blocks, depth))]
-        for inputs, outputs, blocks in zip(widths, widths[1:], (3, 6, 9, 3))
+        [conv(inputs, outputs, 3, 2), CSPBlock(outputs, outputs, scaled_depth(blocks, depth), kernel=kernel)]
+        for inputs, outputs, blocks, kernel in zip(widths, widths[1:], depths, kernels)
     ]
     stages = [
         nn.Sequential(conv(channels, widths[0], 6, 2), *down[0], *down[1]),
@@ -78,21 +84,25 @@ def darknet_stream(channels: int, width: float, depth: float) -> Stream:
     return Stream(stages, widths[2:])
 
 
+def neck_block(inputs: int, outputs: int, depth: float, double_3x3: bool) -> CSPBlock:
+    return CSPBlock(inputs, outputs, scaled_depth(3, depth), residual=double_3x3, kernel=3 if double_3x3 else 1)
+
+
 class PAN(nn.Module):
     """Passes context from stride 32 down to 8, then detail back up."""
 
-    def __init__(self, inputs: list[int], width: float, depth: float) -> None:
+    def __init__(self, inputs: list[int], width: float, depth: float, double_3x3: bool) -> None:
         super().__init__()
         self.widths = fine, middle, coarse = stage_widths(width)[2:]
-        blocks = scaled_depth(3, depth)
+        block = partial(neck_block, depth=depth, double_3x3=double_3x3)
         self.narrow_32 = conv(inputs[2], middle)
-        self.top_down_16 = CSPBlock(middle + inputs[1], middle, blocks, residual=False)
+        self.top_down_16 = block(middle + inputs[1], middle)
         self.narrow_16 = conv(middle, fine)
-        self.top_down_8 = CSPBlock(fine + inputs[0], fine, blocks, residual=False)
+        self.top_down_8 = block(fine + inputs[0], fine)
         self.halve_8 = conv(fine, fine, 3, 2)
-        self.bottom_up_16 = CSPBlock(2 * fine, middle, blocks, residual=False)
+        self.bottom_up_16 = block(2 * fine, middle)
         self.halve_16 = conv(middle, middle, 3, 2)
-        self.bottom_up_32 = CSPBlock(2 * middle, coarse, blocks, residual=False)
+        self.bottom_up_32 = CSPBlock(2 * middle, coarse, scaled_depth(3, depth), residual=double_3x3)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         context_32 = self.narrow_32(maps[2])

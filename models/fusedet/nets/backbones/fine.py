@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedet.nets.backbones.darknet import PAN, CSPBlock, conv, darknet_stream, scaled_depth, stage_widths
+from fusedet.nets.backbones.darknet import PAN, conv, darknet_stream, neck_block, stage_widths
 from fusedet.nets.backbones.encoder import Step, Stream
 
 _LAYERS_TO_STRIDE_4 = 3  # the stem, a halving convolution and its block
@@ -19,19 +19,19 @@ class _PausedEarly(Stream):
         return [nn.Sequential(*layers[:_LAYERS_TO_STRIDE_4]), nn.Sequential(*layers[_LAYERS_TO_STRIDE_4:]), *rest]
 
 
-def fine_stream(channels: int, width: float, depth: float) -> Stream:
+def fine_stream(channels: int, width: float, depth: float, double_3x3: bool) -> Stream:
     """A stream that pauses at strides 4, 8, 16 and 32."""
-    return _PausedEarly(list(darknet_stream(channels, width, depth).stages), stage_widths(width)[1:])
+    return _PausedEarly(list(darknet_stream(channels, width, depth, double_3x3).stages), stage_widths(width)[1:])
 
 
 class FinePAN(PAN):
     """Passes context on from stride 8 to 4, and gives that map last."""
 
-    def __init__(self, inputs: list[int], width: float, depth: float) -> None:
-        super().__init__(inputs[1:], width, depth)
+    def __init__(self, inputs: list[int], width: float, depth: float, double_3x3: bool) -> None:
+        super().__init__(inputs[1:], width, depth, double_3x3)
         finest = stage_widths(width)[1]
         self.narrow_8 = conv(self.widths[0], finest)
-        self.top_down_4 = CSPBlock(finest + inputs[0], finest, scaled_depth(3, depth), residual=False)
+        self.top_down_4 = neck_block(finest + inputs[0], finest, depth, double_3x3)
         self.widths = [*self.widths, finest]
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
