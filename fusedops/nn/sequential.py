@@ -11,7 +11,7 @@ from fusedops import depthwise
 from fusedops.batch_norm import tails
 from fusedops.batch_norm.tails import Bias, Tail
 from fusedops.batch_norm.torch_form import changeable_relu
-from fusedops.runtime.backend import is_exporting, runs_kernels
+from fusedops.runtime.backend import is_exporting, runs_kernels, wants_kernels
 from fusedops.runtime.layers import is_pointwise, is_stock
 from fusedops.runtime.registry import needs_backward
 from fusedops.sigmoid_gate import sigmoid_gate
@@ -84,6 +84,10 @@ def unpacked(layer: Any) -> list[Any]:
 
 def _open_ended(layers: Iterable[Any], x: Any, followed: bool, protect: bool = False) -> Any:
     """The result, or a `Tail` that gives it. A norm is left to PyTorch unless something follows to fuse it with."""
+    if not protect and isinstance(x, Tensor) and not wants_kernels(x):  # spares a CPU the search below
+        for layer in layers:
+            x = layer(x)
+        return x
     rest, given = list(layers), x
     if rest and (followed or protect):
         rest = rest[:-1] + unpacked(rest[-1])

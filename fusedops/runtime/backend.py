@@ -90,11 +90,17 @@ def _explain_once(message: str) -> None:
         logging.getLogger("fusedops").warning("fusedops takes its PyTorch form: %s", message)
 
 
+def wants_kernels(x: Tensor) -> bool:
+    """Whether the backend would have any kernel run on x's device."""
+    backend = get_backend()
+    return backend == "triton" or (backend == "auto" and hardware.is_gpu(x.device))
+
+
 def runs_kernels(op: str, x: Tensor, limit: str | None = None) -> bool:
     """Whether `op` runs its kernels on `x`. `limit` says what, if anything, they can't do in this call."""
-    backend = get_backend()
-    if backend == "torch":
+    if not wants_kernels(x):
         return False
+    backend = get_backend()
     if is_exporting() and (backend == "auto" or torch.jit.is_tracing() or _is_onnx_export()):
         return False
     if x.dtype not in KERNEL_DTYPES:
@@ -107,8 +113,6 @@ def runs_kernels(op: str, x: Tensor, limit: str | None = None) -> bool:
         if reason := limit or hardware.why_kernels_cannot_run(x.device):
             raise RuntimeError(f"{op} can't run on the triton backend: {reason}")
         return True
-    if not hardware.is_gpu(x.device):
-        return False
     reason = limit or hardware.why_kernels_do_not_suit(x.device) or _known_slower(op, x)
     if reason := reason or first_use.objection(op, x):
         _explain_once(reason)

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 def is_stock(kind: type[nn.Module], *layers: nn.Module) -> bool:
     """Whether a kernel may do these layers' work. One that a host has swapped, wrapped or hooked must be called."""
-    return all(type(layer) is kind and not _is_hooked(layer) for layer in layers)
+    for layer in layers:  # noqa: SIM110 - a forward pass asks this thousands of times, and `all` is several times as slow
+        if type(layer) is not kind or _is_hooked(layer):
+            return False
+    return True
 
 
 def _is_hooked(layer: nn.Module) -> bool:
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    return any(len(kind) > 0 for kind in hooks) or "forward" in layer.__dict__
+    forward = len(layer._forward_hooks) + len(layer._forward_pre_hooks)
+    return forward + len(layer._backward_hooks) + len(layer._backward_pre_hooks) > 0 or "forward" in layer.__dict__
 
 
 def is_convolution(layer: Any, size: int, groups: int) -> bool:
@@ -26,8 +29,8 @@ def is_convolution(layer: Any, size: int, groups: int) -> bool:
 
 
 def is_depthwise(layer: Any) -> bool:
-    same_width = is_stock(nn.Conv2d, layer) and layer.in_channels == layer.out_channels
-    return same_width and is_convolution(layer, 3, layer.in_channels)
+    by_channel = type(layer) is nn.Conv2d and layer.groups == layer.in_channels == layer.out_channels
+    return by_channel and is_convolution(layer, 3, layer.groups)
 
 
 def is_pointwise(layer: Any, biased: bool) -> bool:
