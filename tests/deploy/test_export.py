@@ -42,9 +42,16 @@ def assert_same(run, image, metadata, boxes, scores, labels, zoom):
     np.testing.assert_allclose(boxes / zoom, expected["boxes"], atol=0.02)
 
 
-def test_cmee_with_nms(fusedet, run, pairs, tmp_path):
+@pytest.fixture(scope="module")
+def conf(run, pairs):
+    """Lets some of each frame's detections through. It lies between two scores, so that rounding decides none."""
+    found = load_model(run)([image for image, _ in open_dataset(pairs, "train")])
+    return min(each["scores"][9:11].mean().item() for each in found)
+
+
+def test_cmee_with_nms(fusedet, run, pairs, conf, tmp_path):
     file = tmp_path / "model.onnx"
-    output = fusedet("export", run, "--out", file, "--frame", "90x60", "--batch", 2, "--conf", 0.6, "--data", pairs)
+    output = fusedet("export", run, "--out", file, "--frame", "90x60", "--batch", 2, "--conf", conf, "--data", pairs)
     assert "detections are the same" in output
     session, metadata = open_session(file)
     assert [(port.name, port.shape) for port in session.get_inputs() + session.get_outputs()] == [
@@ -80,8 +87,8 @@ def test_the_sample_in_the_docs(fusedet, run, pairs, tmp_path, monkeypatch):
     np.testing.assert_allclose(names["boxes"][:, :2], [row["bbox"][:2] for row in predicted], atol=0.02)
 
 
-def test_cmee_without_nms(fusedet, run, pairs, tmp_path):
-    fusedet("export", run, "--out", tmp_path, "--frame", "90x60", "--no-nms", "--conf", 0.6)
+def test_cmee_without_nms(fusedet, run, pairs, conf, tmp_path):
+    fusedet("export", run, "--out", tmp_path, "--frame", "90x60", "--no-nms", "--conf", conf)
     session, metadata = open_session(tmp_path / "model.onnx")
     image = open_dataset(pairs, "train")[0][0]
     boxes, scores = (torch.from_numpy(array[0]) for array in session.run(None, {"images": scaled([image], session)}))

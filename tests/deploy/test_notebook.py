@@ -76,7 +76,8 @@ def test_the_camera_options_apply_to_arrays(make_run, tmp_path):
     write(tmp_path / "visible/val/a.png", rgb)
     write(tmp_path / "infrared/val/a.png", counts)
     write(tmp_path / "labels/val/a.txt", "0 0.5 0.5 0.2 0.2")
-    assert_finds(predict(model, rgb, counts, **FEW), model, open_dataset(tmp_path, "val", **camera)[0][0])
+    found = predict(model, rgb, counts, conf=0.01, **FEW)
+    assert_finds(found, model, open_dataset(tmp_path, "val", **camera)[0][0])
     with pytest.raises(ValueError, match="can't apply to 8-bit"):
         predict(model, rgb, noise(20, 30))
 

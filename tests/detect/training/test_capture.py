@@ -125,7 +125,7 @@ class Tampered(RecordedGraphs):
             return part(*tensors)
 
 
-@pytest.mark.parametrize("fault", [None, "the gradient of backbone.fusions.3.efem.0.mix.bias", "the weights"])
+@pytest.mark.parametrize("fault", [None, "the gradient of backbone.fusions.3.efem.0.gate.1.bias", "the weights"])
 def test_the_comparison_sees_one_small_weight_and_the_update_but_forgives_a_rounding(fault, data):
     step, frames = step_of(amp=torch.bfloat16), fusedet.open_dataset(data)
     batch = step.model.batch(*zip(*(frames[index] for index in range(4))))
@@ -141,7 +141,7 @@ def test_the_comparison_sees_one_small_weight_and_the_update_but_forgives_a_roun
                 step.schedule(0.8)
                 stack.callback(step.schedule, 1.0)
             elif fault:
-                stack.enter_context(step.model.fusions[3].efem[0].mix.bias.register_hook(torch.neg))
+                stack.enter_context(step.model.fusions[3].efem[0].gate[1].bias.register_hook(torch.neg))
             yield
 
     assert Rehearsal(step, [batch], 0).fault_of(Tampered(spoil)) == fault
