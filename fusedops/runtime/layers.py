@@ -9,10 +9,7 @@ from torch import Tensor, nn
 
 def is_stock(kind: type[nn.Module], *layers: nn.Module) -> bool:
     """Whether a kernel may do these layers' work. One that a host has swapped, wrapped or hooked must be called."""
-    for layer in layers:  # noqa: SIM110 - a forward pass asks this thousands of times, and `all` is several times as slow
-        if type(layer) is not kind or _is_hooked(layer):
-            return False
-    return True
+    return all(type(layer) is kind and not _is_hooked(layer) for layer in layers)
 
 
 def _is_hooked(layer: nn.Module) -> bool:
