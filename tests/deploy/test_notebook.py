@@ -69,10 +69,11 @@ def test_a_result_plots_itself_and_the_model_is_left_alone(make_run, files):
     assert Image.open(io.BytesIO(result._repr_png_())).tobytes() == before.tobytes() != bare.plot().tobytes()
 
 
-def test_the_camera_options_apply_to_arrays(make_run, tmp_path):
+def test_the_camera_options_apply_to_arrays(make_run, files, tmp_path):
     camera = {"thermal_range": (7000, 7300), "align": [[2, 0, 3], [0, 2, -1], [0, 0, 1]]}
     model = load_model(make_run("cmee-n", size=64, width=1 / 16, **camera))
-    rgb, counts = noise(40, 60, 3), noise(20, 30).astype(np.uint16) + 7000
+    rgb, thermal = (np.array(Image.open(file)) for file in files)
+    counts = thermal[::2, ::2].astype(np.uint16) + 7000
     write(tmp_path / "visible/val/a.png", rgb)
     write(tmp_path / "infrared/val/a.png", counts)
     write(tmp_path / "labels/val/a.txt", "0 0.5 0.5 0.2 0.2")
