@@ -11,7 +11,7 @@ from fusedops import depthwise
 from fusedops.batch_norm import tails
 from fusedops.batch_norm.tails import Bias, Tail
 from fusedops.batch_norm.torch_form import changeable_relu
-from fusedops.runtime.backend import is_exporting, runs_kernels, wants_kernels
+from fusedops.runtime.backend import get_backend, is_exporting, runs_kernels, wants_kernels
 from fusedops.runtime.layers import is_pointwise, is_stock
 from fusedops.runtime.registry import needs_backward
 from fusedops.sigmoid_gate import sigmoid_gate
@@ -84,7 +84,7 @@ def unpacked(layer: Any) -> list[Any]:
 
 def _open_ended(layers: Iterable[Any], x: Any, followed: bool, protect: bool = False) -> Any:
     """The result, or a `Tail` that gives it. A norm is left to PyTorch unless something follows to fuse it with."""
-    if not protect and isinstance(x, Tensor) and not wants_kernels(x):  # spares a CPU the search below
+    if not protect and isinstance(x, Tensor) and not wants_kernels(get_backend(), x):  # spares a CPU the search
         for layer in layers:
             x = layer(x)
         return x

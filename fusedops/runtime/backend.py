@@ -90,17 +90,16 @@ def _explain_once(message: str) -> None:
         logging.getLogger("fusedops").warning("fusedops takes its PyTorch form: %s", message)
 
 
-def wants_kernels(x: Tensor) -> bool:
-    """Whether the backend would have any kernel run on x's device."""
-    backend = get_backend()
+def wants_kernels(backend: str, x: Tensor) -> bool:
+    """Whether this backend would have any kernel run on x's device."""
     return backend == "triton" or (backend == "auto" and hardware.is_gpu(x.device))
 
 
 def runs_kernels(op: str, x: Tensor, limit: str | None = None) -> bool:
     """Whether `op` runs its kernels on `x`. `limit` says what, if anything, they can't do in this call."""
-    if not wants_kernels(x):
-        return False
     backend = get_backend()
+    if not wants_kernels(backend, x):
+        return False
     if is_exporting() and (backend == "auto" or torch.jit.is_tracing() or _is_onnx_export()):
         return False
     if x.dtype not in KERNEL_DTYPES:

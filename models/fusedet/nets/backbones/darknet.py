@@ -84,8 +84,8 @@ def darknet_stream(channels: int, width: float, depth: float, double_3x3: bool) 
     return Stream(stages, widths[2:])
 
 
-def neck_block(inputs: int, outputs: int, depth: float, double_3x3: bool) -> CSPBlock:
-    return CSPBlock(inputs, outputs, scaled_depth(3, depth), residual=double_3x3, kernel=3 if double_3x3 else 1)
+def neck_block(inputs: int, outputs: int, depth: float, double_3x3: bool, kernel: int = 3) -> CSPBlock:
+    return CSPBlock(inputs, outputs, scaled_depth(3, depth), residual=double_3x3, kernel=kernel if double_3x3 else 1)
 
 
 class PAN(nn.Module):
@@ -102,7 +102,7 @@ class PAN(nn.Module):
         self.halve_8 = conv(fine, fine, 3, 2)
         self.bottom_up_16 = block(2 * fine, middle)
         self.halve_16 = conv(middle, middle, 3, 2)
-        self.bottom_up_32 = CSPBlock(2 * middle, coarse, scaled_depth(3, depth), residual=double_3x3)
+        self.bottom_up_32 = block(2 * middle, coarse, kernel=1)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         context_32 = self.narrow_32(maps[2])
