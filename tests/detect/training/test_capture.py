@@ -125,9 +125,18 @@ class Tampered(RecordedGraphs):
             return part(*tensors)
 
 
-@pytest.mark.parametrize("fault", [None, "the gradient of backbone.fusions.3.efem.0.gate.1.bias", "the weights"])
-def test_the_comparison_sees_one_small_weight_and_the_update_but_forgives_a_rounding(fault, data):
-    step, frames = step_of(amp=torch.bfloat16), fusedet.open_dataset(data)
+@pytest.mark.parametrize(
+    ("fault", "double_3x3"),
+    [
+        (None, True),
+        ("the gradient of backbone.fusions.3.efem.0.gate.1.bias", True),
+        # One number, whose gradient the other layers' first weights happen to leave within bfloat16's noise.
+        ("the gradient of backbone.fusions.3.efem.0.mix.bias", False),
+        ("the weights", True),
+    ],
+)
+def test_the_comparison_sees_one_small_weight_and_the_update_but_forgives_a_rounding(fault, double_3x3, data):
+    step, frames = step_of(amp=torch.bfloat16, double_3x3=double_3x3), fusedet.open_dataset(data)
     batch = step.model.batch(*zip(*(frames[index] for index in range(4))))
     step.schedule(1.0)
 
@@ -141,7 +150,7 @@ def test_the_comparison_sees_one_small_weight_and_the_update_but_forgives_a_roun
                 step.schedule(0.8)
                 stack.callback(step.schedule, 1.0)
             elif fault:
-                stack.enter_context(step.model.fusions[3].efem[0].gate[1].bias.register_hook(torch.neg))
+                stack.enter_context(step.model.get_parameter(fault.split()[-1]).register_hook(torch.neg))
             yield
 
     assert Rehearsal(step, [batch], 0).fault_of(Tampered(spoil)) == fault

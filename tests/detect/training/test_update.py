@@ -12,8 +12,9 @@ from fusedet.training.state import TrainState
 from fusedet.training.step import Step
 
 
-def step_of(name="default", amp=None, **changes):
-    model = fusedet.create_model("cmee-n", 2, size=64, width=1 / 16, stages="3").to(memory_format=torch.channels_last)
+def step_of(name="default", amp=None, double_3x3=None, **changes):
+    model = fusedet.create_model("cmee-n", 2, size=64, width=1 / 16, stages="3", double_3x3=double_3x3)
+    model.to(memory_format=torch.channels_last)
     recipe = replace(get_recipe(name, "cmee-n"), **changes)
     return Step(TrainState(model, recipe, amp), Processes(torch.device("cpu")))
 
