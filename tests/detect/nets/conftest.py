@@ -2,11 +2,6 @@ import pytest
 import torch
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def batch():
     """Two five-channel frames, the second of them background."""
