@@ -80,6 +80,10 @@ def attention_backward_queries(
     tl.store(delta_pointers, delta, token < queries)
 
     if grad_q is not None:
+        if gate is not None and passed_on is not None:
+            # Read back, or Triton gates it again in the product's layout, where each warp may hold the whole tile.
+            tl.debug_barrier()
+            incoming = load_tokens(passed_on, place, token, queries, WIDTH, PADDED)
         keys = tl.where(is_present(grad_q, place), keys, 0)
         scale = tl.cast(scale, tl.float32)
         own = (load_tokens(q, place, token, queries, WIDTH, PADDED), incoming, log_sum, delta, scale * LOG2_E)

@@ -137,14 +137,14 @@ def dynamic_conv_march(
 
 
 def divide(
-    name: str, plan: TapPlan, maps: Sequence[Tensor], may_pair: bool = True
+    name: str, plan: TapPlan, maps: Sequence[Tensor], may_pair: bool = True, crowded: bool = False
 ) -> tuple[Strips, list[MapView | None], int]:
     """The strips, the maps as the kernel takes them, and the planes in a lane."""
     # The configs fill the registers at the paper's reach and kernel size. Its taps also bound the pairs' error.
     narrow = plan.reach > 8 or len(plan.offsets) > 41
     pairs = channel_pairs(*maps) if may_pair and not narrow else None
     taken = pairs or maps
-    return Strips(name, taken[0], narrow), [map_view(x) for x in taken], 2 if pairs else 1
+    return Strips(name, taken[0], narrow, crowded), [map_view(x) for x in taken], 2 if pairs else 1
 
 
 def convolve(x: Tensor, out: Tensor, kernel: Tensor, pooled_grad: Tensor | None, plan: TapPlan, scale: float) -> None:

@@ -85,7 +85,7 @@ def dynamic_conv_march_taps(
 
 
 def kernel_gradient(grad: Tensor, x: Tensor, grad_kernel: Tensor, plan: TapPlan, scale: float, may_pair: bool) -> None:
-    strips, (x_view, grad_view), planes = divide("dynamic_conv_march_taps", plan, (x, grad), may_pair)
+    strips, (x_view, grad_view), planes = divide("dynamic_conv_march_taps", plan, (x, grad), may_pair, crowded=True)
     partials = strips.partial_sums(planes * plan.size**2)
     tables = {"REACH": plan.reach, "OFFSETS": plan.offsets, "USERS": plan.users}
     strips.launch(dynamic_conv_march_taps, grad_view, x_view, partials, scale, **tables, PLANES=planes)

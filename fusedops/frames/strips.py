@@ -23,6 +23,7 @@ from fusedops.runtime.layout import is_channels_last
 # Twice an H100's multiprocessors. Bands are shortened until there are this many programs.
 ENOUGH_PROGRAMS = 264
 SHORTEST_BAND = 4
+WIDEST_ODD_STRIP = 4
 
 # Sizes that change with the image are run-time values, so that a new size compiles nothing.
 stencil_kernel = triton.jit(do_not_specialize=["height", "width", "rows"])
@@ -48,8 +49,11 @@ def map_view(x: Tensor | None) -> MapView | None:
 class Strips:
     """How the maps shaped like x are divided among the lanes of the kernel `name`."""
 
-    def __init__(self, name: str, x: Tensor, narrow: bool = False) -> None:
-        """`narrow` asks for the least registers: one column of one channel for each thread."""
+    def __init__(self, name: str, x: Tensor, narrow: bool = False, crowded: bool = False) -> None:
+        """`narrow` asks for the least registers: one column of one channel for each thread.
+
+        A `crowded` kernel has none to spare for an odd width, at which every column needs a mask of its own.
+        """
         is_paired = x.dtype == torch.int32  # See `frames.bfloat16`.
         config = configs.config(f"{name}_pairs/channels_last/16" if is_paired else configs.map_key(name, x), x)
         self.x, self.channels_last = x, is_channels_last(x)
@@ -57,6 +61,8 @@ class Strips:
         columns = 1 if narrow else config["columns"]
         # Only if Triton can tell that a thread's channels are adjacent do they share one address and mask.
         per_thread = config.get("channels", 1) if channels % 16 == 0 and not narrow else 1
+        if crowded and width % 2:
+            columns, per_thread = min(columns * per_thread, WIDEST_ODD_STRIP), 1
         block = 32 * config["warps"] * per_thread
 
         bands = ceil_div(height, config["rows"])

@@ -9,7 +9,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedops.frames.reduce import sum_into
-from fusedops.frames.tiles import Tiles, find_tile, load_channels, load_tile, pixel_view, store_tile, tile_kernel
+from fusedops.frames.tiles import (
+    Tiles,
+    find_tile,
+    load_channels,
+    load_tile,
+    moves_vectors,
+    pixel_view,
+    store_tile,
+    tile_kernel,
+)
 
 
 @triton.jit
@@ -63,7 +72,7 @@ def backward(
     outputs: list[Tensor | None], grad: Tensor, hidden: Tensor, bias: Tensor, weight: Tensor, needs: list[bool]
 ) -> None:
     grad_hidden, grad_bias, grad_weight = outputs
-    tiles = Tiles("pixel_head_backward", hidden)
+    tiles = Tiles("pixel_head_backward", hidden).spread(1 if moves_vectors(hidden) else 2)
     shape = (len(hidden) * tiles.across_pixels, 3, hidden.shape[1])
     sums = hidden.new_empty(shape, dtype=torch.float32) if any(needs[1:]) else None
     parameters = (bias.contiguous(), weight.contiguous())

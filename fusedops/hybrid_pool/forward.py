@@ -116,4 +116,5 @@ def forward(
 ) -> None:
     views = (map_view(x), map_view(base), map_view(outputs[0]), map_view(outputs[1]))
     parameters = (mix, mix.stride(0) if mix.dim() else 0, dense(weight), dense(bias))
-    Strips("hybrid_pool_forward", x).launch(hybrid_pool_forward, *views, *parameters, RECTIFY=rectify)
+    strips = Strips("hybrid_pool_forward", x, crowded=True)
+    strips.launch(hybrid_pool_forward, *views, *parameters, RECTIFY=rectify)

@@ -20,8 +20,10 @@ DETECTORS = {"cmee-n": (512, 640), "cmee-paper": (640, 640), "trimodal-b1": (320
 
 HEADLINE_MAP = cases.CMEE_PAPER_MAPS[0]
 HEADLINE_ATTENTION = (*cases.NARROW_ATTENTION, cases.TRIMODAL_B1_ATTENTION[1])
-# The others that `--wide` compiles for: smaller planes, one that is no multiple of 16, and the widest heads.
-OTHER_MAPS = (*cases.CMEE_PAPER_MAPS[1:], cases.TRIMODAL_B1_MAPS[3])
+# An odd width takes the most registers: no columns share a mask or a vector.
+ODD_MAP = cases.TRIMODAL_B1_MAPS[3]
+# The others that `--wide` compiles for: smaller planes and the widest heads.
+OTHER_MAPS = (*cases.CMEE_PAPER_MAPS[1:], ODD_MAP)
 OTHER_ATTENTION = ((400, 8, 128),)
 
 # The calls whose kernels have targets.
@@ -133,9 +135,11 @@ def usual(architectures: Sequence[str]) -> Iterator[Workload]:
         yield from ops(card, "bfloat16", tuple(OPS if card == TARGET_CARD else cases.PLAIN))
         if card in (TARGET_CARD, TIGHTEST_CARD):
             yield from ops(card, "float32", OP_NAMES)
-            yield from ops(card, "bfloat16", [ATTENTION], wide=True)
+            yield from ops(card, "bfloat16", [ATTENTION, f"{ATTENTION} (gated)"], wide=True)
         if card == TARGET_CARD:
             yield from ops(card, "float16", OP_NAMES)
+            odd = ops(card, "float16", [*OP_NAMES, "gate_inputs"], wide=True)
+            yield from (one for one in odd if one.shape == ODD_MAP)
 
 
 def wide(architectures: Sequence[str]) -> Iterator[Workload]:

@@ -22,7 +22,8 @@ HEAD_WIDTHS = (8, 16, 32, 64, 128)
 KERNELS = VARIANTS["triton"]
 
 # No side is a multiple of any tile, and the planes are on both sides of where the dynamic conv changes design.
-AWKWARD_MAPS = ((48, 37, 43), (19, 9, 11))
+# One width is even, since an odd one narrows some configs.
+AWKWARD_MAPS = ((48, 37, 43), (48, 13, 42), (19, 9, 11))
 AWKWARD_TOKENS = 1103  # Enough for the kernels of long rows.
 
 
