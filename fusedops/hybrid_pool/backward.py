@@ -19,7 +19,7 @@ from fusedops.frames.strips import (
     strip_start,
 )
 from fusedops.hybrid_pool.pools import NAN_WINS, box_sums, maxima_across, padded_for_max
-from fusedops.runtime.layout import dense
+from fusedops.runtime.layout import dense, is_channels_last
 
 
 @triton.jit
@@ -147,7 +147,7 @@ def backward(
     needs: list[bool],
 ) -> None:
     grad_x, grad_mix, grad_base, grad_weight, grad_bias = outputs
-    strips = Strips("hybrid_pool_backward", x)
+    strips = Strips("hybrid_pool_backward", x, crowded=is_channels_last(x))
     tap_sums = None if grad_weight is None else strips.partial_sums(9)
     bias_sums = None if grad_bias is None else strips.partial_sums(1)[..., 0]
     mix_sums = None
