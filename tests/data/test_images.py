@@ -162,7 +162,8 @@ def encoded(codec, pixel_format, container="image2", **options):
     def save(path):
         with av.open(str(path), "w", container) as file:
             stream = file.add_stream(codec, options=options)
-            stream.width, stream.height, stream.pix_fmt = 40, 32, pixel_format
+            encoder = stream.codec_context
+            encoder.width, encoder.height, encoder.pix_fmt = 40, 32, pixel_format
             file.mux(stream.encode(video_frame(COUNTS, pixel_format)) + stream.encode())
 
     return save
@@ -193,7 +194,8 @@ def test_a_10_bit_avif_keeps_its_depth(tmp_path):
     ramp = np.tile(np.arange(400, 464, dtype=np.uint16), (64, 1))
     with av.open(str(tmp_path / "a.avif"), "w") as file:
         stream = file.add_stream("libsvtav1", options={"crf": "1"})
-        stream.width, stream.height, stream.pix_fmt = 64, 64, "yuv420p10le"
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = 64, 64, "yuv420p10le"
         file.mux(stream.encode(video_frame(ramp, "yuv420p10le")) + stream.encode())
     np.testing.assert_allclose(read_pixels(tmp_path / "a.avif", "L"), ramp, atol=2)
 

@@ -44,7 +44,8 @@ def assert_coco_matches(out, image_id, found):
 def write_video(path, frames, rate, pixel_format="bgr0"):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("ffv1", rate)
-        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], pixel_format
+        encoder = stream.codec_context
+        (encoder.height, encoder.width), encoder.pix_fmt = frames[0].shape[:2], pixel_format
         for pixels in frames:
             source = "rgb24" if pixels.ndim == 3 else "gray16le" if pixels.dtype == np.uint16 else "gray"
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format=source)))

@@ -13,7 +13,8 @@ RAMP = np.tile(np.linspace(0, 255, 48).astype(np.uint8), (32, 1))
 def film(path, frames, codec="ffv1", pixel_format="gray", display=None, **options):
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, 10, options=options)
-        stream.width, stream.height, stream.pix_fmt = 48, 32, pixel_format
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.pix_fmt = 48, 32, pixel_format
         if display:
             stream.set_display_rotation(display[0], hflip=display[1])
         for index, pixels in enumerate(frames):

@@ -148,7 +148,8 @@ class VideoWriter:
 
     def add(self, picture: Image.Image) -> None:
         if not self.count:  # 4:2:0 needs even sides
-            self.stream.width, self.stream.height = (side + side % 2 for side in picture.size)
+            encoder = self.stream.codec_context
+            encoder.width, encoder.height = (side + side % 2 for side in picture.size)
         frame = av.VideoFrame.from_ndarray(np.asarray(picture), format="rgb24")
         frame.pts, self.count = self.count, self.count + 1
         self.container.mux(self.stream.encode(frame))
